@@ -1134,7 +1134,10 @@ type Result struct {
 	// With no `outcome`, the turn then ends. With `turn`, the worker has fed the step's output to the code
 	// as the next entry, and `turn` is what the code did. The server discards that, with `patch` and
 	// `notes`, if the history's next entry turns out to be another.
-	LocalStep     *LocalStep `protobuf:"bytes,8,opt,name=local_step,json=localStep,proto3" json:"local_step,omitempty"`
+	LocalStep *LocalStep `protobuf:"bytes,8,opt,name=local_step,json=localStep,proto3" json:"local_step,omitempty"`
+	// How many earlier results of this turn have kept its lease. The server uses this to store a resent
+	// result once, and to notice that a restored database has lost one.
+	KeptResults   int32 `protobuf:"varint,9,opt,name=kept_results,json=keptResults,proto3" json:"kept_results,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1240,6 +1243,13 @@ func (x *Result) GetLocalStep() *LocalStep {
 	return nil
 }
 
+func (x *Result) GetKeptResults() int32 {
+	if x != nil {
+		return x.KeptResults
+	}
+	return 0
+}
+
 type isResult_Outcome interface {
 	isResult_Outcome()
 }
@@ -1271,10 +1281,10 @@ func (*Result_Turn) isResult_Outcome() {}
 // A step that a worker ran, or is running, under its workflow's lease. See `LocalStepTerms`.
 type LocalStep struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// If this is unset, only `keeps_lease` is set. The turn has done something that must be stored before
-	// its first local step begins, such as logging a line.
+	// Before its first local step begins, a turn must store whatever else it has done, such as logging a
+	// line. That result leaves this field unset, and sets only `keeps_lease`.
 	Step *NewStep `protobuf:"bytes,1,opt,name=step,proto3" json:"step,omitempty"`
-	// The step's number in its workflow, so that a step which is sent twice is stored once.
+	// The step's number in its workflow.
 	Number int32 `protobuf:"varint,2,opt,name=number,proto3" json:"number,omitempty"`
 	// The number of the last entry that the code had been fed when the step began.
 	Consumed int32 `protobuf:"varint,3,opt,name=consumed,proto3" json:"consumed,omitempty"`
@@ -2476,7 +2486,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\aoutcome\x18\x03 \x01(\x0e2\x1a.perdure.v1.AttemptOutcomeR\aoutcome\"t\n" +
 	"\x14ReportResultsRequest\x12,\n" +
 	"\aresults\x18\x01 \x03(\v2\x12.perdure.v1.ResultR\aresults\x12.\n" +
-	"\x05lease\x18\x02 \x01(\v2\x18.perdure.v1.LeaseRequestR\x05lease\"\x87\x03\n" +
+	"\x05lease\x18\x02 \x01(\v2\x18.perdure.v1.LeaseRequestR\x05lease\"\xaa\x03\n" +
 	"\x06Result\x12\x1f\n" +
 	"\vlease_token\x18\x01 \x01(\tR\n" +
 	"leaseToken\x12/\n" +
@@ -2487,7 +2497,8 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x05patch\x18\x05 \x01(\v2\x18.perdure.v1.ContextPatchR\x05patch\x12'\n" +
 	"\x05notes\x18\x06 \x01(\v2\x11.perdure.v1.NotesR\x05notes\x124\n" +
 	"\n" +
-	"local_step\x18\b \x01(\v2\x15.perdure.v1.LocalStepR\tlocalStepB\t\n" +
+	"local_step\x18\b \x01(\v2\x15.perdure.v1.LocalStepR\tlocalStep\x12!\n" +
+	"\fkept_results\x18\t \x01(\x05R\vkeptResultsB\t\n" +
 	"\aoutcome\"\xb6\x02\n" +
 	"\tLocalStep\x12'\n" +
 	"\x04step\x18\x01 \x01(\v2\x13.perdure.v1.NewStepR\x04step\x12\x16\n" +

@@ -159,6 +159,15 @@ class Outbox:
                 result.notes.CopyFrom(notes)
             return result
 
+    @property
+    def has_more_than_logs(self) -> bool:
+        """Whether secrets, spawned stages or progress are waiting to be sent."""
+        return bool(self._secrets or self._spawns or self._progress)
+
+    def unsent_secrets(self) -> list[str]:
+        with self._lock:
+            return _take(self._secrets.copy(), _HEARTBEAT_DATA_BYTES // 2, truncation.size_of)
+
     def reopen(self) -> None:
         """Accept another result, because the server has answered the last one and the attempt goes on."""
         with self._lock:

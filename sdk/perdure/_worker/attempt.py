@@ -47,6 +47,8 @@ class Attempt:
         self.receipt = Receipt()
         # False for a local step, until the server has given it a lease of its own.
         self.has_lease = True
+        # True for a turn that has gone on to local steps. Between its results, no code of its own is running.
+        self.runs_local_steps = False
         # Whether the renewer should still renew the lease.
         self.renewing = True
         # Whether the worker still holds the lease. It turns false once the server says that it ended the attempt.

@@ -61,6 +61,10 @@ class Slots:
     def has_room_for(self, handler: str) -> bool:
         return self._room[handler] > 0
 
+    @property
+    def is_full(self) -> bool:
+        return len(self._attempts) - len(self._stuck) >= self._size
+
     def attempts(self) -> list[Attempt]:
         with self._lock:
             return list(self._attempts)

@@ -37,6 +37,7 @@ from perdure_server.rpc.auth.access import ADMINS, EVERYONE, OPERATORS, VIEWERS,
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.detached import detached
 from perdure_server.store.database import STALE_SECONDS
+from perdure_server.store.queries.policies import running_stages
 from perdure_server.views.fleet import policies, schedules, workers_and_keys
 from perdure_server.views.histories import history_export
 from perdure_server.views.logs import log_lines
@@ -49,6 +50,8 @@ Read = Callable[[], Awaitable[Message]]
 Serve = Callable[[Backend, Caller, Any], Awaitable[Message | Read]]
 
 _DEFAULT_LEASE_WAIT = 20
+# A local step that was allowed before a policy changed is reported within this time, and then counts under that policy.
+_UNREPORTED_STEP_SECONDS = 0.2
 
 
 class Method(NamedTuple):
@@ -193,6 +196,10 @@ async def _change_policy(backend: Backend, caller: Caller, command: Command[Any]
         response: Message = await backend.ask(caller, command)
         if backend.database.shared:
             await asyncio.sleep(STALE_SECONDS)
+        if await backend.view(
+            caller, lambda look, _: bool(running_stages(look.connection, caller.app)), None
+        ):
+            await asyncio.sleep(_UNREPORTED_STEP_SECONDS)
         await _apply_policy_change(backend, caller, name)
         return response
 

@@ -131,7 +131,7 @@ def test_a_pipelines_stage_is_one_call_and_one_commit_of_three_rows(client, cost
 
 def test_a_local_step_is_one_call_and_one_commit_of_three_rows(client, costs, monkeypatch):
     # On a slow machine these limits would have some of the steps dispatched.
-    for limit in ("_PROMOTE_SECONDS", "_TERMS_SECONDS", "_TURN_SECONDS", "_CODE_SECONDS"):
+    for limit in ("_REPORT_SECONDS", "_TERMS_SECONDS", "_TURN_SECONDS"):
         monkeypatch.setattr(local_runner, limit, 60)
     assert client.start(count_to, STEPS).result() == STEPS
 

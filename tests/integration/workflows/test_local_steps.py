@@ -17,14 +17,14 @@ from tests.support.cluster import outcomes, stage_when, statuses
 @pytest.fixture
 def promoting(monkeypatch):
     """Keeps a slow machine from making a step dispatched. A step that takes long is still promoted."""
-    for limit in ("_TERMS_SECONDS", "_TURN_SECONDS", "_CODE_SECONDS"):
+    for limit in ("_TERMS_SECONDS", "_TURN_SECONDS"):
         monkeypatch.setattr(local_runner, limit, 60)
 
 
 @pytest.fixture
 def unhurried(promoting, monkeypatch):
     """Keeps a step local for however long it takes, so that a test can act while the server does not know of it."""
-    monkeypatch.setattr(local_runner, "_PROMOTE_SECONDS", 60)
+    monkeypatch.setattr(local_runner, "_REPORT_SECONDS", 600)
 
 
 @pytest.fixture
@@ -148,6 +148,57 @@ def test_a_slow_step_shows_as_running_and_can_be_cancelled(gated, promoting):
     assert gated.calls == ["first", "second", "undo"]
 
 
+def test_a_step_that_saves_progress_is_promoted_at_once(cluster, unhurried):
+    @cluster.handler
+    async def importing(ctx: Context) -> None:
+        ctx.save_progress(7)
+        await asyncio.Event().wait()
+
+    @cluster.app.workflow
+    async def waiting() -> None:
+        await importing()
+
+    stage = stage_when(cluster.start(waiting), "importing", lambda stage: stage.progress == 7)
+    assert stage.status == "RUNNING"
+
+
+def test_a_finished_step_is_stored_while_the_code_after_it_is_still_running(cluster, promoting):
+    seen = threading.Event()
+
+    @cluster.handler
+    async def charge() -> None:
+        pass
+
+    @cluster.app.workflow
+    async def computing() -> None:
+        await charge()
+        while not seen.is_set():
+            pass
+
+    run = cluster.start(computing)
+    stage_when(run, "charge", "COMPLETED")
+    seen.set()
+    assert outcomes(run.wait(60).stages["charge"]) == ["SUCCEEDED"]
+
+
+def test_a_name_with_a_suffix_makes_no_other_step_run_twice(cluster, unhurried):
+    @cluster.handler
+    def item(ctx: Context) -> tuple[str, int]:
+        return ctx.stage, ctx.attempt
+
+    @cluster.handler
+    def blind() -> None:
+        pass
+
+    @cluster.app.workflow
+    async def naming() -> tuple[str, int]:
+        await item()
+        await blind.options(name="item#2")()
+        return await item()
+
+    assert cluster.start(naming).result(60) == ("item#3", 1)
+
+
 def test_a_slow_step_times_out(cluster, promoting):
     @cluster.handler(timeout=1)
     async def hangs() -> None:
@@ -201,6 +252,37 @@ def test_a_rerun_of_an_earlier_step_is_refused_while_a_later_one_may_be_unreport
     assert run.result(60) == gated.calls == ["first", "second", "third"]
 
 
+def test_a_step_whose_task_is_cancelled_from_outside_frees_its_slot(own_cluster, promoting):
+    cluster = own_cluster(lease_seconds=1)
+
+    @cluster.handler
+    async def interrupted(ctx: Context) -> int:
+        if ctx.attempt == 1:
+            asyncio.current_task().cancel()
+            await asyncio.Event().wait()
+        return ctx.attempt
+
+    @cluster.app.workflow
+    async def calling() -> int:
+        return await interrupted()
+
+    cluster.serve(slots=1)
+    assert cluster.start(calling).result(60) == 2
+
+
+def test_a_step_is_reported_apart_from_a_large_result_of_its_workflow(cluster, unhurried):
+    @cluster.handler
+    def small() -> str:
+        return "x"
+
+    @cluster.app.workflow
+    async def large() -> str:
+        return await small() * 900_000
+
+    view = cluster.finish(large)
+    assert (view.status, turns(view, "large")) == ("COMPLETED", 2)
+
+
 def test_a_worker_that_drains_finishes_its_local_step_and_begins_no_other(cluster, gated, unhurried):
     worker = cluster.serve(drain_seconds=60)
     run = gated.start()
@@ -251,23 +333,30 @@ def lease_turn(raw, *, local_steps=True):
     return raw.lease("flow", workflow=True, workflow_rules=2, local_steps=local_steps)
 
 
-def append(raw, task, number, **changed):
-    """Report the step with this number as finished, and ask to go on. Return the server's answer."""
+def finished(task, nth, **changed):
+    """Return the result that reports the turn's `nth` step as finished, and asks to go on."""
     local = {
-        "step": {"stage": {"name": "h", "handler": "h"}, "entry": number},
-        "number": number,
-        "consumed": number,
-        "result": {"success": {"output_json": json.dumps(number)}},
-        "entry_micros": task.turn.local_steps.time_micros + 1000 * number,
+        "step": {"stage": {"name": "h", "handler": "h"}, "entry": nth},
+        "number": nth,
+        "consumed": nth,
+        "result": {"success": {"output_json": json.dumps(nth)}},
+        "entry_micros": task.turn.local_steps.time_micros + 1000 * nth,
         "keeps_lease": True,
     }
-    result = {
-        "lease_token": task.lease_token,
-        "turn": {"consumed": number + 1},
-        "local_step": local | changed,
-    }
-    (answer,) = raw.work.ReportResults(wire.ReportResultsRequest(results=[result])).answers
-    return answer
+    return wire.Result(
+        lease_token=task.lease_token,
+        turn={"consumed": nth + 1},
+        local_step=local | changed,
+        kept_results=nth - 1,
+    )
+
+
+def report(raw, *results):
+    return raw.work.ReportResults(wire.ReportResultsRequest(results=results)).answers
+
+
+def append(raw, task, nth, **changed):
+    return report(raw, finished(task, nth, **changed))[0]
 
 
 def start_flow(cluster):
@@ -301,7 +390,7 @@ def test_a_step_from_a_superseded_lease_is_fenced(cluster):
 )
 def test_an_invalid_step_is_refused_with_its_cause(cluster, changed, cause):
     run, task = start_flow(cluster), lease_turn(cluster.raw)
-    answer = append(cluster.raw, task, **{"number": 1, **changed})
+    answer = append(cluster.raw, task, 1, **changed)
 
     assert (answer.verdict, list(run.view().stages)) == (wire.VERDICT_INVALID, ["flow"])
     assert cause in answer.message
@@ -319,3 +408,52 @@ def test_a_lease_without_terms_allows_no_step(cluster):
     task = lease_turn(cluster.raw, local_steps=False)
 
     assert "allows no local step" in append(cluster.raw, task, 1).message
+
+
+def test_a_turn_whose_steps_a_restore_has_lost_is_taken_again(cluster):
+    run, task = start_flow(cluster), lease_turn(cluster.raw)
+
+    assert append(cluster.raw, task, 3).verdict == wire.VERDICT_FENCED
+    assert outcomes(run.view().stages["flow"]) == ["LEASE_LOST"]
+    assert lease_turn(cluster.raw).attempt == 2
+
+
+def test_a_report_that_takes_several_commits_keeps_its_leases(cluster):
+    raw, turns = cluster.raw, []
+    for _ in range(2):
+        start_flow(cluster)
+        turns.append(lease_turn(raw))
+    running = finished(turns[1], 1, result=None, keeps_lease=False)
+    running.ClearField("turn")
+    raw.start({"name": "large", "handler": "large"})
+    appended = [{"name": f"s{number}", "handler": "unserved"} for number in range(2_000)]
+    large = wire.Result(lease_token=raw.lease("large").lease_token, success={"append": appended})
+
+    kept, promoted, _ = report(raw, finished(turns[0], 1), running, large)
+    assert kept.keeps_lease
+    assert (
+        report(raw, {"lease_token": promoted.step_lease_token, "success": {}})[0].verdict
+        == wire.VERDICT_ACCEPTED
+    )
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_secret_is_masked_though_its_step_was_cancelled_before_it_was_reported(cluster, force):
+    started = cluster.raw.start({"name": "flow", "handler": "flow", "input_json": '"hunter2-hunter2"'})
+    run, task = cluster.client.get_run(started.run_id), lease_turn(cluster.raw)
+    run.cancel(force=force)
+    notes = {"secrets_json": ['"hunter2-hunter2"'], "logs": [{"message": "logged in"}]}
+    append(cluster.raw, task, 1, result={"success": {}, "notes": notes})
+
+    assert run.view().stages["flow"].input == "[REDACTED]"
+    [line] = run.logs()
+    assert ("one more step may have run" if force else "logged in") in line.message
+
+
+def test_a_secret_is_masked_though_its_dispatched_attempt_was_cancelled(cluster):
+    started = cluster.raw.start({"name": "login", "handler": "login", "input_json": '"hunter2-hunter2"'})
+    run, task = cluster.client.get_run(started.run_id), cluster.raw.lease("login")
+    run.cancel()
+    cluster.raw.heartbeat(task, secrets_json=['"hunter2-hunter2"'])
+
+    assert run.view().stages["login"].input == "[REDACTED]"

@@ -123,7 +123,7 @@ class Worker:
 
         if (turn := LocalTurn.of(attempt, result, self._turns, _LOCAL_HANDLERS)) is None:
             self._report(attempt, result)
-        elif (message := turn.store_first()) is not None:
+        elif (message := turn.preliminary_report()) is not None:
             self._report(attempt, message, turn)
         else:
             self._begin_local_step(turn)
@@ -143,7 +143,7 @@ class Worker:
             self._world.timeline.now - turn.attempt.received_at,
         )
         message = (
-            turn.go_on(result, seconds, turn_seconds)
+            turn.feed_output(result, seconds, turn_seconds)
             if turn.can_predict(result)
             else turn.report(result, seconds)
         )
@@ -188,11 +188,7 @@ class Worker:
         (answer,), tasks = response.answers, list(response.tasks)
         if answer.keeps_lease:
             attempt.stopped = False
-            if (
-                answer.HasField("local_steps")
-                and turn.renew(answer.local_steps)
-                and self._random.random() < 0.9
-            ):
+            if turn.note_kept_lease(answer) and self._random.random() < 0.9:
                 self._begin_local_step(turn)
             else:
                 self._report(attempt, turn.ask_instead())

@@ -28,7 +28,7 @@ class LocalSteps:
         is_late = self._seconds_into(attempt) > 0
         if is_late or (turn := LocalTurn.of(attempt, result, worker, _HANDLERS)) is None:
             return False
-        if (message := turn.store_first()) is None:
+        if (message := turn.preliminary_report()) is None:
             self._begin(turn, event_log)
         else:
             self._world.tally["turns stored before their first local step"] += 1
@@ -41,7 +41,7 @@ class LocalSteps:
         turn, seconds = step.turn, world.servers.now - step.began_at
         result = world.outcome_of(step.task) if world.event_random.random() < 0.85 else None
         if result is not None and turn.can_predict(result):
-            message = turn.go_on(result, seconds, self._seconds_into(turn.attempt))
+            message = turn.feed_output(result, seconds, self._seconds_into(turn.attempt))
         else:
             message = turn.report(result, seconds)
         self._report(turn, message, step.event_log, step.task)
@@ -69,11 +69,7 @@ class LocalSteps:
             task.lease_token = answer.step_lease_token
             world.attempts.append(task)
             world.tally["local steps promoted"] += 1
-        elif (
-            answer.HasField("local_steps")
-            and turn.renew(answer.local_steps)
-            and world.event_random.random() < 0.9
-        ):
+        elif answer.keeps_lease and turn.note_kept_lease(answer) and world.event_random.random() < 0.9:
             self._begin(turn, event_log)
         elif answer.keeps_lease:
             world.report_turn(turn.attempt, turn.ask_instead(), event_log)

@@ -101,7 +101,7 @@ class Watchdog:
 
 
 def _is_overdue(attempt: Attempt) -> bool:
-    if attempt.interrupted_at is None or attempt.stopped or attempt.is_stuck:
+    if attempt.interrupted_at is None or attempt.stopped or attempt.is_stuck or attempt.runs_local_steps:
         return False
     return time.monotonic() > attempt.interrupted_at + _GRACE_SECONDS
 

@@ -183,7 +183,7 @@ class Reporter:
         tasks: Sequence[wire.Task],
         answers: Sequence[tuple[Attempt, wire.ResultAnswer]],
     ) -> None:
-        local = [each for each in answers if report.results[each[0]].HasField("local_step")]
+        local = [each for each in answers if each[0].runs_local_steps]
         going_on = self._local_steps.on_answers(local) if local else set()
         if report.reservation or len(going_on) < len(answers):
             self._accept(

@@ -13,7 +13,7 @@ from perdure._worker.workflows.turns import Turns
 from perdure._workflow.instance import WorkflowInstance
 from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.pipeline_pb2 import Stage
-from perdure.v1.workflow_pb2 import STEP_KIND_HANDLER, HistoryRecord, LocalStepTerms, NewStep
+from perdure.v1.workflow_pb2 import STEP_KIND_HANDLER, HistoryRecord, NewStep
 
 # The input goes with the step's result, and both must pass a proxy's limit together.
 _MOST_INPUT_BYTES = limits.BATCH_BYTES // 4
@@ -45,7 +45,7 @@ class LocalHandler:
         return not self._reads_only_input or tracing.is_loaded()
 
     @staticmethod
-    def can_be(offer: wire.HandlerOffer) -> bool:
+    def may_be_local(offer: wire.HandlerOffer) -> bool:
         return not offer.workflow and not offer.HasField("poll") and not _has_short_timeout(offer)
 
 
@@ -64,10 +64,11 @@ class LocalTurn:
         self._position = terms.naming.position
         # The step that is to begin next, and its handler's name.
         self._next, self.handler = NewStep(), ""
-        # The result that ended with that step, which is left out of it if it has been sent.
+        # The result in which the code asked for that step.
         self._asked_in = wire.Result()
         # The step that has begun.
         self._step = wire.LocalStep()
+        self._kept_results = 0
 
     @classmethod
     def of(
@@ -83,7 +84,7 @@ class LocalTurn:
         local = cls(attempt, instance, turns, handlers)
         return local if local._take_next(result) else None
 
-    def store_first(self) -> wire.Result | None:
+    def preliminary_report(self) -> wire.Result | None:
         """Return the message that the server must accept before the first step begins, if one is needed.
 
         None is needed if a replay of the stored history would lead to the same step, with nothing else to report.
@@ -100,20 +101,21 @@ class LocalTurn:
             return None
 
         self._turns.note_partial_report(self.attempt)
-        return _keeping_lease(result)
+        return self._keeping_lease(result)
 
     def ask_instead(self) -> wire.Result:
         """Return the ordinary result that asks the server for the next step, after the turn has kept its lease."""
-        result, sent = wire.Result(), self._asked_in.turn
+        result, sent = wire.Result(kept_results=self._kept_results), self._asked_in.turn
         result.turn.consumed, result.turn.background_error = sent.consumed, sent.background_error
         result.turn.published.update(sent.published)
         result.turn.steps.append(self._next)
         return result
 
-    def renew(self, terms: LocalStepTerms) -> bool:
-        """Take the terms from the server's answer, and return whether the next step may still be local."""
-        self._limited = list(terms.limited_handlers) if terms.ByteSize() else []
-        return self.handler not in self._limited
+    def note_kept_lease(self, answer: wire.ResultAnswer) -> bool:
+        """Take the terms from an answer that keeps the lease, and return whether the next step may be local."""
+        self._kept_results += 1
+        self._limited = list(answer.local_steps.limited_handlers)
+        return answer.HasField("local_steps") and self.handler not in self._limited
 
     def begin_step(self) -> wire.Task:
         """Return the task for the next step, which the turn must report from now on."""
@@ -143,7 +145,7 @@ class LocalTurn:
 
     def report(self, result: wire.Result | None, seconds: float) -> wire.Result:
         """Return the message that ends the turn with its step, which is still running if it has no result."""
-        message = wire.Result(local_step=self._step)
+        message = wire.Result(local_step=self._step, kept_results=self._kept_results)
         message.local_step.seconds = seconds
         if result is not None:
             message.local_step.result.CopyFrom(result)
@@ -160,7 +162,7 @@ class LocalTurn:
             return False
         return len(open_steps) == 1 or (entries - open_steps.last_wait_entry) * 4 >= entries
 
-    def go_on(self, result: wire.Result, seconds: float, turn_seconds: float) -> wire.Result:
+    def feed_output(self, result: wire.Result, seconds: float, turn_seconds: float) -> wire.Result:
         """Feed the step's output to the code, and return the message that reports the step and what the code did.
 
         If the next step may be local too, the message leaves it out, and asks to keep the lease.
@@ -174,17 +176,22 @@ class LocalTurn:
         ended.step, ended.output_json = step.number, success.output_json or "null"
         ended.output_hints = success.output_hints
 
-        message = self._turns.go_on(self.attempt, record)
+        message = self._turns.feed(self.attempt, record)
         if message is None or message.turn.HasField("stalled"):
             return self.report(result, seconds)
 
         local = message.local_step
         local.CopyFrom(step)
         local.result.CopyFrom(result)
-        local.seconds, local.entry_micros = seconds, micros
+        local.seconds, local.entry_micros, message.kept_results = seconds, micros, self._kept_results
+        # A proxy might refuse the two together, though it would pass each alone.
+        if message.ByteSize() > limits.BATCH_BYTES:
+            self.attempt.receipt.is_void = True
+            return self.report(result, seconds)
+
         if result.HasField("patch"):
             self._suffixes = None
-        return _keeping_lease(message) if self._take_next(message) else message
+        return self._keeping_lease(message) if self._take_next(message) else message
 
     def _take_next(self, result: wire.Result) -> bool:
         """If the result asks for one step, which may be local, make that the next step and return True."""
@@ -201,12 +208,19 @@ class LocalTurn:
         self._next, self.handler, self._asked_in = new, new.stage.handler, result
         return True
 
+    def _keeping_lease(self, result: wire.Result) -> wire.Result:
+        """Leave the next step out of the result, and ask to keep the lease."""
+        result.turn.ClearField("steps")
+        result.local_step.keeps_lease = True
+        return result
+
     def _may_run(self, new: NewStep) -> bool:
         stage, open_steps = new.stage, self._instance.open_steps
         handler = self._handlers.get(name := stage.handler)
         if handler is None or name in self._limited or new.HasField("start_run"):
             return False
-        if handler.needs_naming and (self._suffixes is None or "#" in stage.name):
+        # A name with a suffix of its own could be the one that a later step is told.
+        if "#" in stage.name or (handler.needs_naming and self._suffixes is None):
             return False
         if len(open_steps) > 1 and (
             len(open_steps) > _MOST_OPEN_STEPS or list(open_steps.kinds()).count(STEP_KIND_HANDLER) > 1
@@ -227,12 +241,6 @@ class LocalTurn:
         task.traceparent, task.tracestate = given.traceparent, given.tracestate
         if given.HasField("scheduled_for"):
             task.scheduled_for.CopyFrom(given.scheduled_for)
-
-
-def _keeping_lease(result: wire.Result) -> wire.Result:
-    result.turn.ClearField("steps")
-    result.local_step.keeps_lease = True
-    return result
 
 
 def _has_short_timeout(options: Stage | wire.HandlerOffer) -> bool:

@@ -92,7 +92,7 @@ class Turns:
             if cached is not None and cached.receipt is attempt.receipt:
                 cached.attempt = None
 
-    def go_on(self, attempt: Attempt, record: HistoryRecord) -> wire.Result | None:
+    def feed(self, attempt: Attempt, record: HistoryRecord) -> wire.Result | None:
         """Feed one more entry to the turn's instance, and return the result. Return None if it has been evicted."""
         key = (attempt.task.run_id, attempt.task.stage)
         with self._lock:

@@ -28,6 +28,7 @@ from perdure_server.core.model.lease import Lease
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.model.workflow import LostTurn
+from perdure_server.core.runs import run_context
 from perdure_server.core.workflows import history
 
 # A renewal that would extend the lease by less than this fraction of a lease period is not written.
@@ -164,6 +165,8 @@ def renew(run: Run, token: Token, notes: Notes, ctx: DecisionContext) -> None:
 
     stage = stage_for_token(run, token, ctx)
     if stage is None:
+        # A secret is masked even if its attempt no longer counts, since it may be in the run's inputs and outputs.
+        run_context.mask(run, notes.secrets_json, ctx)
         concurrency_slots.renew(run, token, ctx)
         return
 
@@ -236,6 +239,12 @@ def record_success_under(
     ctx.end_attempt(
         run, stage, EndedAttempt(run.id, stage.position, 1, turn.worker_id, *times, outcome, tag=turn.tag)
     )
+
+
+def lose_now(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    """Treat the stage's lease as expired, unless it has expired already."""
+    if stage.lease is not None and stage.status is StageStatus.RUNNING:
+        _lose(run, stage, stage.lease, ctx)
 
 
 def time_out_turn(run: Run, stage: Stage, ctx: DecisionContext) -> None:

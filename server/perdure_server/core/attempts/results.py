@@ -37,6 +37,8 @@ def report(run: Run, token: Token, result: Result, digest: str, ctx: DecisionCon
     the worker whether its result was accepted, also if the same result is sent again.
     """
     is_applied = _report(run, token, result, digest, ctx)
+    if not is_applied:
+        _mask_secrets(run, result, ctx)
     concurrency_slots.release(run, token, ctx)
     reruns.finish_pending_rerun(run, ctx)
     return is_applied
@@ -51,9 +53,15 @@ def _report(run: Run, token: Token, result: Result, digest: str | None, ctx: Dec
     if stage is None:
         return False
 
-    local = result.local_step if result.HasField("local_step") else None
-    if local is not None and local_steps.is_stored(stage, local):
+    lease, local = stage.lease, result.local_step if result.HasField("local_step") else None
+    assert lease is not None
+    if local is not None and result.kept_results < lease.kept_results:
         return True
+    if result.kept_results > lease.kept_results:
+        # The database has gone back to a moment within this turn, so the worker has seen a history that is not stored.
+        leases.lose_now(run, stage, ctx)
+        return False
+
     has_step = local is not None and local.HasField("step")
     if not has_step and stage.status is StageStatus.RUNNING and local_terms.is_overdue(stage, ctx):
         leases.time_out_turn(run, stage, ctx)
@@ -71,7 +79,15 @@ def _report(run: Run, token: Token, result: Result, digest: str | None, ctx: Dec
     if stage.lease is None:
         attempt = ctx.changes.attempts[token.key]
         attempt.result_digest, attempt.complaint = digest, complaint
+    elif local is not None:
+        lease.kept_results += 1
     return is_applied
+
+
+def _mask_secrets(run: Run, result: Result, ctx: DecisionContext) -> None:
+    """Mask the secrets of a result that does not count, since they may be in the run's inputs and outputs."""
+    for each in (result, result.local_step.result):
+        run_context.mask(run, [*each.notes.secrets_json, *each.patch.secrets_json.values()], ctx)
 
 
 def _apply_local_step(run: Run, stage: Stage, result: Result, local: LocalStep, ctx: DecisionContext) -> bool:
@@ -80,12 +96,12 @@ def _apply_local_step(run: Run, stage: Stage, result: Result, local: LocalStep, 
     if not local.HasField("step"):
         ctx.touch(run, stage)
         return True
-    if local.result.HasField("local_step"):
+    if local.result.HasField("local_step") or local.result.kept_results:
         raise InvalidRequest("a local step can have no step of its own")
 
     token = local_steps.add(run, stage, local, ctx)
     if token is not None and local.HasField("result"):
-        _report(run, token, local.result, None, ctx)
+        _report(run, token, _without_logs(local.result), None, ctx)
     elif token is not None:
         ctx.changes.begun_locally.append((run, run.stages[token.position]))
     workflow.is_idle = False
@@ -94,6 +110,15 @@ def _apply_local_step(run: Run, stage: Stage, result: Result, local: LocalStep, 
         return True
     turns.end(run, stage, workflow, ctx)
     return False
+
+
+def _without_logs(result: Result) -> Result:
+    if not result.notes.logs:
+        return result
+    copy = Result()
+    copy.CopyFrom(result)
+    copy.notes.ClearField("logs")
+    return copy
 
 
 def spawn(

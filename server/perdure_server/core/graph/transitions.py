@@ -5,13 +5,17 @@ No other module sets `Stage.status`. The legal changes are listed in `state_mach
 
 from perdure._shared.enums import AttemptOutcome, StageStatus
 from perdure_server.core import hints
-from perdure_server.core.attempts import concurrency_slots
+from perdure_server.core.attempts import concurrency_slots, heartbeat_data
 from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import fair_queue, state_machine
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload
+
+_UNREPORTED_STEP = (
+    "the workflow was ended by force during a turn, so one more step may have run than is shown"
+)
 
 
 def move(
@@ -127,6 +131,8 @@ def supersede(run: Run, stage: Stage, outcome: AttemptOutcome, ctx: DecisionCont
     if stage.lease is not None and stage.status is StageStatus.RUNNING:
         record_attempt(run, stage, outcome, ctx)
         concurrency_slots.retain(run, stage, ctx)
+        if stage.lease.allows_local_steps:
+            heartbeat_data.warn(run, stage, _UNREPORTED_STEP, ctx)
     stage.lease = stage.sources = None
 
 

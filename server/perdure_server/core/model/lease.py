@@ -39,6 +39,8 @@ class Lease:
     tag: str | None = None
     # For a turn in which the worker may run local steps: how many entries the history had when the turn began.
     local_steps_from: int = 0
+    # How many results of that turn have been stored and have kept the lease.
+    kept_results: int = 0
 
     @property
     def allows_local_steps(self) -> bool:

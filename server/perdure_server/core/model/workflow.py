@@ -107,7 +107,7 @@ class Workflow:
     # The worker's checksums of field names, by which a replay notices that a field was renamed.
     unmatched_names: list[int] = field(default_factory=list)
 
-    # Set until a later turn has said which step that was. See `local_steps.py`.
+    # Set from a turn's loss until a later turn has asked for the step that may have begun. See `local_steps.py`.
     lost_turn: LostTurn | None = None
 
     # True only during a decision: the code has seen every entry and is idle, although its turn has not ended.

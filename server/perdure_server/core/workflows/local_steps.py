@@ -18,7 +18,7 @@ from perdure._shared.errors import InvalidRequest
 from perdure.v1.worker_service_pb2 import LocalStep
 from perdure.v1.workflow_pb2 import STEP_KIND_HANDLER
 from perdure_server.core import hints
-from perdure_server.core.attempts import leases
+from perdure_server.core.attempts import heartbeat_data, leases
 from perdure_server.core.attempts.tokens import Token
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, progress, specs
@@ -32,15 +32,6 @@ _NO_DEFAULTS = leases.Offer()
 _RETRY_ONLY = frozenset({"retry"})
 # How far a worker's time for an entry may be ahead of this server's clock, since another server may have set it.
 _CLOCK_SLACK_SECONDS = 1
-
-
-def is_stored(stage: Stage, local: LocalStep) -> bool:
-    """Return whether the result was stored when it was sent before."""
-    if stage.workflow is None:
-        return False
-    if local.HasField("step"):
-        return 0 < local.number <= len(stage.children)
-    return stage.workflow.last_turn == stage.attempt_count
 
 
 def turn_of(stage: Stage) -> tuple[Workflow, Lease]:
@@ -96,20 +87,22 @@ def add(run: Run, stage: Stage, local: LocalStep, ctx: DecisionContext) -> Token
         progress.advance(run, [child], ctx)
     elif (
         not is_cancelled
-        and _has_no_rules(run, child, planned.spec, offer, ctx)
+        and _has_no_time_limit(run, child, planned.spec, offer, ctx)
         and (output := _plain_output(local))
     ):
         leases.record_success_under(run, child, turn, started_at, ctx)
         progress.complete(run, child, output, ctx)
     else:
         token = leases.grant_to_local_step(run, child, turn, offer, started_at, ctx)
+        # The log lines are kept even if the attempt turns out to be cancelled or timed out.
+        heartbeat_data.save_logs(run, child, local.result.notes, ctx)
 
     if is_cancelled:
         progress.advance(run, cancelling.cancel(run, [child], ctx), ctx)
     return token
 
 
-def _has_no_rules(
+def _has_no_time_limit(
     run: Run, child: Stage, spec: specs.Spec, offer: leases.Offer, ctx: DecisionContext
 ) -> bool:
     """Return whether no timeout or poll could stand between the step's output and its completion."""

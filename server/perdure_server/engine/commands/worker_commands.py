@@ -11,7 +11,6 @@ from perdure_server.core.attempts.tokens import Token
 from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.costs import LINE_COST
 from perdure_server.core.model.run import Run
-from perdure_server.core.model.stage import Stage
 from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR, digest
 from perdure_server.core.workflows import history_pages, local_steps, local_terms
 from perdure_server.engine.commands.base import Command
@@ -150,7 +149,9 @@ class _Result(_AttemptPart):
         super().__init__(app, result.lease_token)
         self.digest = digest(result)
         self.message = result
-        self._is_applied = False
+        # What `decide` found. A later transaction may answer the report, and that one has not loaded this run.
+        self._is_applied = self._has_kept_lease = False
+        self._step_token: Token | None = None
 
     def cost(self, txn: Transaction) -> int:
         result = self.message
@@ -159,22 +160,29 @@ class _Result(_AttemptPart):
         return size + _cost_of_contents(result) + _cost_of_contents(result.local_step.result)
 
     def decide(self, txn: Transaction) -> None:
-        run = self.find_run(txn)
-        self._is_applied = run is not None and results.report(
-            run, self.token, self.message, self.digest, txn.ctx
-        )
+        self._is_applied, self._has_kept_lease, self._step_token = False, False, None
+        if (run := self.find_run(txn)) is None:
+            return
 
-    def turn_that_goes_on(self, txn: Transaction) -> tuple[Run, Stage] | None:
-        """Return the workflow's run and stage, if this result has stored a local step and kept the lease."""
-        run = (
-            txn.find(self.app, self.token.run_id)
-            if self._is_applied and self.message.local_step.keeps_lease
-            else None
-        )
-        stage = run and self.token.stage_in(run)
-        return (run, stage) if run and stage else None
+        self._is_applied = results.report(run, self.token, self.message, self.digest, txn.ctx)
+        if (local := self.message.local_step).keeps_lease:
+            self._has_kept_lease = self._is_applied and self.token.stage_in(run) is not None
+        elif local.number and not local.HasField("result"):
+            self._step_token = local_steps.leased_step(run, self.token, local.number)
 
-    def add_verdict(self, answer: wire.ResultAnswer, attempt: EndedAttempt | None, txn: Transaction) -> None:
+    def answer_if_lease_is_kept(self, answer: wire.ResultAnswer, txn: Transaction) -> bool:
+        """Fill in the answer and return True, if the result's turn goes on."""
+        if not self._has_kept_lease:
+            return False
+        if (run := txn.find(self.app, self.token.run_id)) is not None:
+            if (stage := self.token.stage_in(run)) is None:
+                return False
+            if (terms := local_terms.renew(run, stage, txn.ctx)) is not None:
+                answer.local_steps.CopyFrom(terms)
+        answer.verdict, answer.keeps_lease = wire.VERDICT_ACCEPTED, True
+        return True
+
+    def add_verdict(self, answer: wire.ResultAnswer, attempt: EndedAttempt | None) -> None:
         """Fill in the answer to a result that has not kept its lease, given the record of the attempt."""
         has_local_step = self.message.HasField("local_step")
         if attempt is None or attempt.result_digest != self.digest:
@@ -187,11 +195,7 @@ class _Result(_AttemptPart):
             answer.verdict = wire.VERDICT_ACCEPTED
             if has_local_step:
                 answer.discards_turn = self.message.HasField("turn") and not self._is_applied
-                run = txn.find(self.app, self.token.run_id)
-                if run and not self.message.local_step.HasField("result"):
-                    answer.step_lease_token = str(
-                        local_steps.leased_step(run, self.token, self.message.local_step.number) or ""
-                    )
+                answer.step_lease_token = str(self._step_token or "")
 
 
 class Report(Command[wire.ReportResultsResponse]):
@@ -224,17 +228,13 @@ class Report(Command[wire.ReportResultsResponse]):
         response = wire.ReportResultsResponse(
             tasks=txn.tasks.get(self.task_request) if self.task_request else None
         )
-        over = []
-        for result in self.results:
-            if going_on := result.turn_that_goes_on(txn):
-                terms = local_terms.renew(*going_on, txn.ctx)
-                response.answers.add(verdict=wire.VERDICT_ACCEPTED, keeps_lease=True, local_steps=terms)
-            else:
-                over.append((result, response.answers.add()))
-
+        answers = [(result, response.answers.add()) for result in self.results]
+        over = [
+            (result, answer) for result, answer in answers if not result.answer_if_lease_is_kept(answer, txn)
+        ]
         ended = txn.attempts([result.token.key for result, _ in over if result.is_known])
         for result, answer in over:
-            result.add_verdict(answer, ended.get(result.token.key), txn)
+            result.add_verdict(answer, ended.get(result.token.key))
         return response
 
     def undo(self, answer: wire.ReportResultsResponse) -> "Report | None":

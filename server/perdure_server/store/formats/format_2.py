@@ -34,6 +34,7 @@ STAGE = (
 LEASE = (
     "options", "nonce", "worker_id", "started_at", "expires_at", "progress_at", "timeout",
     "progress_timeout", "confirmed", "log_count", "backed_off_again", "ready_at", "tag", "local_steps_from",
+    "kept_results",
 )  # fmt: skip
 WORKFLOW = (
     "seed", "started_at", "last_entry_at", "context_size", "entry_count", "consumed", "last_turn",
