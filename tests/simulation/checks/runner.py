@@ -95,7 +95,7 @@ class Checks:
         world = self._world
         former = {run.id: run.version for run in world.stored.runs.values()}
         world.stored.clear()
-        world.stored.apply_commit(written)
+        world.stored.apply_commit(written, is_whole_database=True)
 
         self.changed_at = dict.fromkeys(
             [*former, *world.stored.runs, *world.stored.schedules], world.timeline.now

@@ -9,6 +9,7 @@ from perdure_server.core.payloads import Payload
 from perdure_server.core.schedules.ticking import Schedule, Tick
 from perdure_server.store import inline, row_format, tables
 from tests.simulation.faults.database import DELETED
+from tests.simulation.timeline import require
 
 
 @dataclass
@@ -69,10 +70,13 @@ class Stored:
         # The status and the result of each version in which a run had ended, by run and version.
         self.ends = {}
 
-    def apply_commit(self, written):
+    def apply_commit(self, written, *, is_whole_database=False):
         commit = Commit()
         for table, *row in written:
-            self._read(commit, table, row)
+            if not self._is_overridden(table, row):
+                self._read(commit, table, row)
+            else:
+                require(is_whole_database, "a row was written that an inline value overrides:", row)
         self._forget_deleted_runs(commit)
 
         for (run_id, position), stage in commit.stages.items():
@@ -109,6 +113,11 @@ class Stored:
     def stage_before(self, commit, run_id, position):
         return commit.former_stages.get((run_id, position), self.stages[run_id].get(position))
 
+    def _is_overridden(self, table, row):
+        if table == tables.attempts.name:
+            return row[2] == 1 and self._inline.get((*row[:2], "attempt"))
+        return table == tables.payloads.name and self._inline.get(tuple(row[:3]))
+
     def _read(self, commit, table, row):
         match table:
             case tables.runs.name:
@@ -117,10 +126,8 @@ class Stored:
                 commit.stages[row[0], row[1]] = row_format.to_stage(row)
                 self._read_inline(commit, *row[:2], row[-3:])
             case tables.attempts.name:
-                assert not (row[2] == 1 and self._inline.get((*row[:2], "attempt"))), f"{row} is overridden"
                 commit.attempts[tuple(row[:3])] = row_format.to_attempt(row)
             case tables.payloads.name:
-                assert not self._inline.get(tuple(row[:3])), f"{row} is overridden by an inline value"
                 commit.payloads[tuple(row[:3])] = row[3]
             case tables.context.name:
                 commit.context[row[0], row[1]] = row[3]

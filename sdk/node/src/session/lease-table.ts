@@ -1,6 +1,6 @@
 import { randomUUID } from "node:crypto";
 import type { CancelReason } from "../errors.js";
-import type { LeaseRequest, Task } from "../generated/perdure/v1/worker_service.js";
+import { type LeaseRequest, Result, type Task } from "../generated/perdure/v1/worker_service.js";
 import { Lease } from "./lease.js";
 import type { FromSession, SessionSettings } from "./messages.js";
 
@@ -107,6 +107,6 @@ export class LeaseTable {
 
   /** Hands a stage back unfinished. */
   release(lease: Lease): void {
-    lease.result ??= { leaseToken: lease.token, released: {}, patch: undefined, notes: undefined };
+    lease.result ??= Result.create({ leaseToken: lease.token, released: {} });
   }
 }

@@ -73,7 +73,7 @@ export class Reporter {
    * batch.
    */
   #store(lease: Lease, outcome: Outcome): void {
-    const bare = { leaseToken: lease.token, patch: undefined, notes: undefined };
+    const bare = Result.create({ leaseToken: lease.token });
     const result = { ...bare, ...outcome };
     try {
       const bytes = Result.encode(result).finish().length;
