@@ -178,7 +178,7 @@ test("a lost lease is not kept by a handler that ignores its signal", async (t) 
 
 test("a result that the server keeps failing at is given up, and its stage is offered again", async (t) => {
   const unlucky = handler({ name: "unlucky" }, (_, ctx) => ctx.attempt);
-  server.failAt(t, "perdure_attempts", "NEW.number = 1 AND NEW.outcome = 'SUCCEEDED'");
+  server.failAt(t, "perdure_stages", "NEW.first_attempt LIKE '%SUCCEEDED%'");
   const warnings: string[] = [];
   server.serve(t, [unlucky], { onWarning: (text) => warnings.push(text) });
 
