@@ -26,6 +26,9 @@ _MAX_WAIT_SECONDS = 60
 # If one iteration takes this long, the database is assumed to be unresponsive, and the server reports itself
 # unhealthy.
 _HUNG_SECONDS = 5
+# An answer is sent within this many iterations of the event loop: one resumes its call, and one writes to its stream.
+_ITERATIONS_TO_SEND = 2
+_SEND_SECONDS = 0.005
 
 
 class Writer:
@@ -40,7 +43,7 @@ class Writer:
         # Any thread may append to the inbox. Only the writer's thread takes from it.
         self._inbox: deque[Command[Any]] = deque()
         self._load_shedder = LoadShedder()
-        self._arrived = AutoResetEvent()
+        self._arrived, self._sent = AutoResetEvent(), AutoResetEvent()
         engine.operations.submit = OperationThread(self._arrived.set).submit
         self._closing = False
         self._stopped = False
@@ -152,6 +155,13 @@ class Writer:
                 future.set_exception(answer)
             else:
                 future.set_result(answer)
+        self._note_sent_after(_ITERATIONS_TO_SEND)
+
+    def _note_sent_after(self, iterations: int) -> None:
+        if iterations:
+            self._loop.call_soon(self._note_sent_after, iterations - 1)
+        else:
+            self._sent.set()
 
     def _run(self) -> None:
         while self._inbox or self._engine.has_queued_commands or not self._stopped:
@@ -164,7 +174,17 @@ class Writer:
             answers = self._engine.run_once(arrived, self.now())
             self._hung_at = inf
             if answers:
-                self._loop.call_soon_threadsafe(self._deliver, answers)
+                self._hand_over(answers)
+
+    def _hand_over(self, answers: Answers) -> None:
+        """Give the answers to the event loop and, if there is more to do, let it send them first.
+
+        The next batch would otherwise hold the GIL, and workers would sit idle until that batch had ended too.
+        """
+        self._sent.wait(0)
+        self._loop.call_soon_threadsafe(self._deliver, answers)
+        if self._inbox or self._engine.has_queued_commands:
+            self._sent.wait(_SEND_SECONDS)
 
     def _idle(self) -> None:
         # The wall clock can jump forward, so wake up regularly even if the next timer is far away.
