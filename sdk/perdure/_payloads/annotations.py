@@ -335,6 +335,10 @@ class Node:
         }
 
     @cached_property
+    def fields_with_records(self) -> list[tuple[str, Field]]:
+        return [(name, field) for name, field in self.fields.items() if field.node.has_records]
+
+    @cached_property
     def own_keys(self) -> set[str]:
         """The JSON keys that a record's fields read, and those that its computed fields write."""
         computed = (

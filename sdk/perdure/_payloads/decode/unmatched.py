@@ -33,8 +33,6 @@ def find(value: Any, text: str, hints: str, annotation: Annotation) -> Iterator[
     """Yield the unmatched records in the JSON `text`, which `annotation` has read as `value`."""
     writers: set[str] | None = None
     for path, node, record, data in _records(annotation.root, value, json.loads(text or "null"), ()):
-        if data.keys() == node.fields.keys():
-            continue
         ignored = {key: item for key, item in data.items() if key not in node.own_keys}
         # A validator of the class may have set a field from a key with another name.
         was_set = getattr(record, "__pydantic_fields_set__", ())
@@ -53,8 +51,11 @@ def find(value: Any, text: str, hints: str, annotation: Annotation) -> Iterator[
 def _records(
     node: Node, value: Any, data: Any, path: tuple[str, ...]
 ) -> Iterator[tuple[tuple[str, ...], Node, Any, dict[str, Any]]]:
-    """Yield each record's path, annotation node, value and JSON. The value is None where it can't be determined."""
-    if not isinstance(data, dict | list) or not node.has_records:
+    """Yield the path, annotation node, value and JSON of each record whose keys are not its fields' names.
+
+    The value is None where it can't be determined.
+    """
+    if not isinstance(data, (dict, list)) or not node.has_records:
         return
 
     if node.kind == "union":
@@ -69,9 +70,10 @@ def _records(
         for item, item_data in zip(_items(value, data), data.values(), strict=False):
             yield from _records(node.values, item, item_data, path)
     elif node.kind == "record" and isinstance(data, dict):
-        yield path, node, value, data
-        for name, field in node.fields.items():
-            if field.node.has_records and (key := next((key for key in field.keys if key in data), None)):
+        if data.keys() != node.fields.keys():
+            yield path, node, value, data
+        for name, field in node.fields_with_records:
+            if key := next((key for key in field.keys if key in data), None):
                 yield from _records(field.node, _field_of(value, name), data[key], (*path, key))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime, time
 from decimal import Decimal
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -77,6 +78,18 @@ def is_plain_scalar(value: Any) -> bool:
     return (cls is str and value.isascii()) or value is None or cls is bool
 
 
+def _are_flat_models(items: list[Any]) -> bool:
+    """Return whether the items have one shape, as models of one class whose fields are all set to plain scalars."""
+    cls: Any = type(items[0])
+    if not issubclass(cls, pydantic.BaseModel) or (known := record_class(cls)).runs_code or known.excluded:
+        return False
+    names = set(known.written)
+    return all(
+        type(each) is cls and each.__pydantic_fields_set__ == names and not each.__pydantic_extra__
+        for each in items
+    ) and all(map(is_plain_scalar, chain.from_iterable(vars(each).values() for each in items)))
+
+
 class Description:
     """The shapes of a value. The constructor raises `PayloadError` for a value that can't be written.
 
@@ -140,7 +153,11 @@ class Description:
         if kind in ("set", "frozenset"):
             self.has_sets = True
             value = _in_written_order(value)
-        items = shapes.to_runs(self._members(enumerate(value), depth))
+        if kind == "list" and len(value) > 1 and _are_flat_models(value):
+            indexes = self._members([(0, value[0])], depth) * len(value)
+        else:
+            indexes = self._members(enumerate(value), depth)
+        items = shapes.to_runs(indexes)
         return self._index(shape._replace(items=items)) if items or kind != "list" else 0
 
     def _members(self, members: Iterable[tuple[Any, Any]], depth: int) -> list[int]:

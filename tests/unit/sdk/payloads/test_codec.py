@@ -124,3 +124,23 @@ def test_sets_are_written_in_one_order_whatever_the_hash_seed():
     letters = list("abcdefghij")
     text = PLAIN.encode({"model": Tagged(Tags=set(letters)), "nested": [{frozenset(letters)}]}, "x")
     assert PLAIN.decode(text, "x") == {"model": {"Tags": letters}, "nested": [[letters]]}
+
+
+class Row(BaseModel):
+    number: float = 0
+    extra: Any = None
+
+
+@pytest.mark.parametrize("odd", [Row(number=2, extra=1), Row(number=2), Row(number=2, extra=(1, Decimal(2)))])
+def test_each_model_in_a_list_comes_back_as_it_was_sent(odd):
+    codec, rows = Codec(list[Row]), [Row(number=1, extra="a"), Row(number=1, extra="b"), odd]
+    packed = codec.pack(rows, "output")
+    read = codec.decode(packed.json, "output", packed.hints)
+
+    assert read == rows
+    assert [each.model_fields_set for each in read] == [each.model_fields_set for each in rows]
+
+
+def test_a_loss_in_a_later_model_of_a_list_is_refused_with_its_index():
+    with pytest.raises(InvalidRequest, match=re.escape("output[1].number")):
+        Codec(list[Row]).pack([Row(number=1, extra=1), Row(number=float("nan"), extra=1)], "output")
