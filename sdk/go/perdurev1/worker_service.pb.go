@@ -1137,7 +1137,10 @@ type Result struct {
 	LocalStep *LocalStep `protobuf:"bytes,8,opt,name=local_step,json=localStep,proto3" json:"local_step,omitempty"`
 	// How many earlier results of this turn have kept its lease. The server uses this to store a resent
 	// result once, and to notice that a restored database has lost one.
-	KeptResults   int32 `protobuf:"varint,9,opt,name=kept_results,json=keptResults,proto3" json:"kept_results,omitempty"`
+	KeptResults int32 `protobuf:"varint,9,opt,name=kept_results,json=keptResults,proto3" json:"kept_results,omitempty"`
+	// How long the attempt's code ran, with that of a turn's local steps. This is optional. The server gives
+	// a worker several tasks at once if their handler is usually quick, and otherwise spreads them.
+	BusySeconds   float64 `protobuf:"fixed64,10,opt,name=busy_seconds,json=busySeconds,proto3" json:"busy_seconds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1246,6 +1249,13 @@ func (x *Result) GetLocalStep() *LocalStep {
 func (x *Result) GetKeptResults() int32 {
 	if x != nil {
 		return x.KeptResults
+	}
+	return 0
+}
+
+func (x *Result) GetBusySeconds() float64 {
+	if x != nil {
+		return x.BusySeconds
 	}
 	return 0
 }
@@ -2486,7 +2496,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\aoutcome\x18\x03 \x01(\x0e2\x1a.perdure.v1.AttemptOutcomeR\aoutcome\"t\n" +
 	"\x14ReportResultsRequest\x12,\n" +
 	"\aresults\x18\x01 \x03(\v2\x12.perdure.v1.ResultR\aresults\x12.\n" +
-	"\x05lease\x18\x02 \x01(\v2\x18.perdure.v1.LeaseRequestR\x05lease\"\xaa\x03\n" +
+	"\x05lease\x18\x02 \x01(\v2\x18.perdure.v1.LeaseRequestR\x05lease\"\xcd\x03\n" +
 	"\x06Result\x12\x1f\n" +
 	"\vlease_token\x18\x01 \x01(\tR\n" +
 	"leaseToken\x12/\n" +
@@ -2498,7 +2508,9 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x05notes\x18\x06 \x01(\v2\x11.perdure.v1.NotesR\x05notes\x124\n" +
 	"\n" +
 	"local_step\x18\b \x01(\v2\x15.perdure.v1.LocalStepR\tlocalStep\x12!\n" +
-	"\fkept_results\x18\t \x01(\x05R\vkeptResultsB\t\n" +
+	"\fkept_results\x18\t \x01(\x05R\vkeptResults\x12!\n" +
+	"\fbusy_seconds\x18\n" +
+	" \x01(\x01R\vbusySecondsB\t\n" +
 	"\aoutcome\"\xb6\x02\n" +
 	"\tLocalStep\x12'\n" +
 	"\x04step\x18\x01 \x01(\v2\x13.perdure.v1.NewStepR\x04step\x12\x16\n" +

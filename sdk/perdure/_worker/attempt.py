@@ -62,6 +62,8 @@ class Attempt:
         self.is_stuck = False
         # The id of the thread that is running the attempt's code. None while the code is on the event loop.
         self.thread: int | None = None
+        # How long the attempt's code has run, with that of a turn's local steps.
+        self.busy_seconds = 0.0
         # The handler's code has ended.
         self.stopped = False
         # The server has answered the result, or no result will be sent. With `stopped`, this frees the slot.

@@ -89,6 +89,8 @@ class Transaction:
         self.deciding: Part | None = None
         # The tasks that the dispatcher has leased in this transaction, for each task request.
         self.tasks: dict[TaskRequest, list[Task]] = {}
+        # How long the code of each reported attempt ran, if its worker said.
+        self.busy_seconds: list[tuple[Queue, float]] = []
         # The small payloads that commands asked for in `Command.payload_keys`.
         self.answer_payloads: dict[PayloadKey, str] = {}
         # The queues that have stages which this transaction changed and did not lease. Other servers are notified of

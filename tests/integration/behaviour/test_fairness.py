@@ -1,4 +1,7 @@
 from collections import Counter
+from uuid import uuid4
+
+import pytest
 
 from lib.processes import wait_until
 from perdure import Context, Pipeline, Stage
@@ -81,6 +84,76 @@ def test_a_busy_worker_leaves_what_follows_its_report_to_one_that_is_waiting(clu
     assert names(tasks) == ["b"]
     assert cluster.raw.succeed_and_lease(tasks, held_tasks=5) == []
     assert names(waiting.result().tasks) == ["c"]
+
+
+@pytest.fixture
+def handler():
+    """The name of a handler whose durations the server has not seen."""
+    return uuid4().hex
+
+
+def serving(cluster, handler):
+    return {worker.id for worker in cluster.client.workers() if handler in worker.handlers}
+
+
+def shares_of_idle_workers(cluster, handler, width):
+    """Start a run of this width while four workers wait, and return how many of its stages each is given."""
+    requests = [
+        wire.LeaseRequest(worker_id=f"idle{n}", handlers=[{"name": handler}], max_tasks=100, wait_seconds=60)
+        for n in range(4)
+    ]
+    calls = [cluster.raw.work.Lease.future(request) for request in requests]
+    wait_until(lambda: len(serving(cluster, handler) - {"raw"}) == 4)
+    cluster.start(wide(width, "last", handler))
+
+    def shares():
+        return sorted(len(call.result().tasks) if call.done() else 0 for call in calls)
+
+    wait_until(lambda: sum(shares()) == width)
+    given = shares()
+    for call in calls:
+        call.cancel()
+    return given
+
+
+@pytest.mark.parametrize(
+    ("durations", "width", "shares"),
+    [
+        pytest.param([0.0001] * 600, 8, [0, 0, 0, 8], id="quick"),
+        pytest.param([0.0001] * 600, 160, [40, 40, 40, 40], id="quick, and more than fit together"),
+        pytest.param([0.006] * 600, 8, [0, 2, 3, 3], id="three take 20 ms"),
+        pytest.param([0.05] * 600, 8, [2, 2, 2, 2], id="slow"),
+        pytest.param([0.0001] * 50, 8, [2, 2, 2, 2], id="too few attempts to tell"),
+        pytest.param([0.0001] * 600 + [5], 8, [2, 2, 2, 2], id="slow once"),
+        pytest.param([0, -1, float("nan")] * 200, 8, [2, 2, 2, 2], id="not told"),
+    ],
+)
+def test_quick_tasks_go_to_one_worker_together_and_others_are_spread(
+    cluster, handler, durations, width, shares
+):
+    cluster.start(wide(len(durations), handler=handler))
+    tasks = []
+    while len(tasks) < len(durations):
+        tasks += cluster.raw.lease_all(handler, wait=60)
+    report = cluster.raw.successes(tasks)
+    for result, seconds in zip(report.results, durations, strict=True):
+        result.busy_seconds = seconds
+    cluster.raw.work.ReportResults(report)
+
+    assert shares_of_idle_workers(cluster, handler, width) == shares
+
+
+def test_a_python_worker_says_how_long_its_handlers_took(cluster, handler):
+    @cluster.handler(name=handler)
+    async def quick():
+        pass
+
+    worker = cluster.serve()
+    cluster.start(wide(1_000, handler=handler)).wait(60)
+    worker.stop()
+    wait_until(lambda: not serving(cluster, handler))
+
+    assert max(shares_of_idle_workers(cluster, handler, 4)) > 1
 
 
 def test_a_handler_with_slots_of_its_own_is_served_by_a_worker_that_is_always_full(cluster):

@@ -76,11 +76,13 @@ class HandlerRunner:
                 self._loop.call_soon_threadsafe(task.cancel)
 
     async def _run(self, attempt: Attempt) -> None:
+        began_at = time.monotonic()
         with tracing.attempt_span(attempt.task) as span:
             result = await self._result_of(attempt)
             tracing.note_result(span, result)
         # Check for a pause of the worker here too, since the attempt may end before the renewer's next check.
-        allow_for_pause(attempt, time.monotonic())
+        allow_for_pause(attempt, now := time.monotonic())
+        attempt.busy_seconds = now - began_at
         attempt.finish(result)
 
     async def _result_of(self, attempt: Attempt) -> wire.Result:

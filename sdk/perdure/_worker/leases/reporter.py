@@ -94,6 +94,8 @@ class Reporter:
             for attempt in attempts:
                 message = attempt.outbox.take()
                 if isinstance(message, wire.Result):
+                    if attempt.stopped:
+                        message.busy_seconds = attempt.busy_seconds
                     results.append((attempt, message))
                 elif message is not None:
                     self.on_outbox_change(attempt)

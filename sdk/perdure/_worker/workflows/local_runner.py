@@ -175,6 +175,7 @@ class LocalRunner:
         elif step.stopped:
             unreported.ended_at = now = time.monotonic()
             unreported.due_at = now + _REPORT_SECONDS
+            unreported.turn.attempt.busy_seconds += step.busy_seconds
             self._on_turn_thread(partial(self._finish, step, unreported))
         elif step.outbox.has_more_than_logs:
             with self._lock:

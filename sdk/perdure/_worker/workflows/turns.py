@@ -105,7 +105,7 @@ class Turns:
 
     def _run(self, cached: _Cached, attempt: Attempt, feed: Callable[[], None]) -> wire.Result:
         """Call `feed`, which runs the code, and return what the code did."""
-        instance, task, keep = cached.instance, attempt.task, False
+        instance, task, keep, began_at = cached.instance, attempt.task, False, time.monotonic()
         with self._lock:
             self._active[attempt] = (instance, threading.get_ident())
 
@@ -122,6 +122,7 @@ class Turns:
         finally:
             with self._lock:
                 del self._active[attempt]
+            attempt.busy_seconds += time.monotonic() - began_at
             cached.receipt = attempt.receipt
             self._put_back((task.run_id, task.stage), cached, keep)
         return result

@@ -15,7 +15,7 @@ from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR, digest
 from perdure_server.core.workflows import history_pages, local_steps, local_terms
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.dispatch import tasks
-from perdure_server.engine.dispatch.task_requests import TaskRequest
+from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.parts import Part, cost_of_stages
 from perdure_server.engine.transaction import Transaction
 
@@ -164,6 +164,9 @@ class _Result(_AttemptPart):
         if (run := self.find_run(txn)) is None:
             return
 
+        # The comparison is false for NaN.
+        if (seconds := self.message.busy_seconds) > 0 and (stage := self.token.stage_in(run)):
+            txn.busy_seconds.append((Queue(self.app, stage.handler), seconds))
         self._is_applied = results.report(run, self.token, self.message, self.digest, txn.ctx)
         if (local := self.message.local_step).keeps_lease:
             self._has_kept_lease = self._is_applied and self.token.stage_in(run) is not None

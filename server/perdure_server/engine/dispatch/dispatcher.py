@@ -11,6 +11,7 @@ from math import inf
 
 from perdure._shared.enums import StageStatus
 from perdure_server.engine.dispatch.affinity import Affinity
+from perdure_server.engine.dispatch.durations import Durations
 from perdure_server.engine.dispatch.matching import (
     STAGES_PER_TRANSACTION,
     Matcher,
@@ -33,6 +34,7 @@ class Dispatcher:
     def __init__(self, enforcer: PolicyEnforcer) -> None:
         self._enforcer = enforcer
         self._affinity = Affinity()
+        self._durations = Durations()
         # The waiting task requests of each queue. A queue without any has no entry.
         self._task_requests: RequestsByQueue = {}
         # The queues that are known to have no stage in the database, and so need no query.
@@ -75,6 +77,8 @@ class Dispatcher:
         Stages go to the waiting long polls, and to `from_reports`. Those are task requests that came with reports of
         results, and they do not wait beyond this transaction.
         """
+        for queue, seconds in txn.busy_seconds:
+            self._durations.note(queue, seconds)
         if not (from_reports or txn.ctx.changes.stages or self.has_work):
             return
 
@@ -82,7 +86,9 @@ class Dispatcher:
             self.add(task_request)
         try:
             candidates, exhausted = self._candidates(txn, excluded)
-            matcher = Matcher(txn, self._task_requests, from_reports, self._affinity, self._enforcer)
+            matcher = Matcher(
+                txn, self._task_requests, from_reports, self._affinity, self._durations, self._enforcer
+            )
             left = matcher.match(candidates)
         finally:
             for task_request in from_reports:

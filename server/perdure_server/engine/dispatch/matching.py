@@ -1,13 +1,13 @@
 """Matches queued stages with task requests, within one transaction.
 
 Stages are taken in order of priority, and then of the time at which they were queued. Task requests are served
-round-robin, so that work spreads over the workers, but a workflow prefers the worker that ran its last turn. A stage
-that a policy's limit blocks is *held*: it moves to the queue of that limiter.
+round-robin, so that work spreads over the workers, but a workflow prefers the worker that ran its last turn, and quick
+tasks go to one worker together. A stage that a policy's limit blocks is *held*: it moves to the queue of that limiter.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from heapq import heappop, heappush, nsmallest
-from itertools import chain
+from itertools import chain, islice
 
 from perdure_server.core.attempts import leases
 from perdure_server.core.graph import fair_queue
@@ -15,6 +15,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import RunQueueKey, Stage
 from perdure_server.core.policies.rules import Policy
 from perdure_server.engine.dispatch.affinity import Affinity
+from perdure_server.engine.dispatch.durations import Durations
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.dispatch.tasks import TaskBatch
 from perdure_server.engine.policies.enforcement import PolicyEnforcer
@@ -25,6 +26,8 @@ STAGES_PER_TRANSACTION = 1_000
 # When a candidate stage's run or limiter has to be locked, the runs or limiters of up to this many following candidates
 # are locked in the same query.
 _LOCKED_TOGETHER = 100
+# A quick task looks for room among this many of the newest task requests.
+_NEWEST_REQUESTS = 32
 
 # The waiting task requests of each queue, as an ordered set. The request that is next in the round-robin comes first.
 RequestsByQueue = dict[Queue, dict[TaskRequest, None]]
@@ -39,6 +42,7 @@ class Matcher:
         task_requests: RequestsByQueue,
         from_reports: Sequence[TaskRequest],
         affinity: Affinity,
+        durations: Durations,
         enforcer: PolicyEnforcer,
     ) -> None:
         self.batches: dict[TaskRequest, TaskBatch] = {}
@@ -49,6 +53,7 @@ class Matcher:
         self._task_requests = task_requests
         self._from_reports = from_reports
         self._affinity = affinity
+        self._durations = durations
         self._enforcer = enforcer
         # A heap, ordered by negated priority, queueing time and a sequence number. The number puts the next stage of
         # a run that was just served behind the other stages that were queued at the same time.
@@ -167,6 +172,12 @@ class Matcher:
                     return task_request
             if last_worker.is_worth_a_wait(self._txn.ctx.now - queued.queued_at):
                 return None
+
+        # The newest requests are from the workers that were last active, so quick tasks stay with a few of those.
+        if (together := self._durations.tasks_together(queue)) > 1:
+            for task_request in islice(reversed(waiting), _NEWEST_REQUESTS):
+                if self._load(task_request) < together and self._has_free_slot(task_request, queue):
+                    return task_request
 
         # Prefer a request that came with a report, unless its worker has more tasks than the next worker in the
         # round-robin. The report needs a reply anyway, so the task travels for free, and no long poll has to be
