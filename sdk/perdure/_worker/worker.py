@@ -231,6 +231,7 @@ class Worker:
         self._local_runner.report_overdue(everything=True)
         self._leaser.stop()
         self._leasing.join()
+        self._reporter.note_leasing_ended()
 
         if count := len(self._slots.attempts()):
             log.info("draining %d attempts", count)

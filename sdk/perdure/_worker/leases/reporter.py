@@ -69,10 +69,15 @@ class Reporter:
         self._reports_in_flight = 0
         self._retries = sched.scheduler()
         self._stopped = False
+        self._is_leasing = True
 
     def on_outbox_change(self, attempt: Attempt) -> None:
         with self._lock:
             self._attempts_to_flush[attempt] = None
+        self._arrived.set()
+
+    def note_leasing_ended(self) -> None:
+        self._is_leasing = False
         self._arrived.set()
 
     def stop(self) -> None:
@@ -84,7 +89,8 @@ class Reporter:
         while not self._stopped:
             pauses = (self._retries.run(blocking=False), local_steps.report_overdue())
             self._arrived.wait(min((each for each in pauses if each is not None), default=None))
-            if self._reports_in_flight >= _REPORTS_AT_ONCE:
+            # A draining worker first ends its long poll, which would be given the stages that its reports make ready.
+            if self._reports_in_flight >= _REPORTS_AT_ONCE or (self._slots.is_closed and self._is_leasing):
                 continue
 
             with self._lock:
