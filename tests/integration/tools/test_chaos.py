@@ -4,6 +4,7 @@ import signal
 import sys
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -219,6 +220,21 @@ def test_a_loss_does_not_excuse_a_repeat_of_an_attempt_that_the_database_kept(ho
 
     losses = [Loss(began.at - 1, began.at + 1)]
     assert broken(replace(honest, ledger=ledger, losses=losses)) == ["no finished step repeated"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "is_accepted"), [("counting", "quick", True), ("chain", "a", False)]
+)
+def test_only_a_local_step_may_begin_during_a_loss_and_be_stored_after_it(honest, shape, name, is_accepted):
+    run = run_named(honest, shape)
+    stage, (attempt,) = run.stages[name], run.stages[name].attempts
+    began = next(each for each in honest.entries(Event.BEGAN) if each.key == (run.id, name, 1))
+    delayed = replace(attempt, started_at=attempt.started_at + timedelta(seconds=100))
+    run = replace(run, stages={**run.stages, name: replace(stage, attempts=[delayed])})
+
+    losses = [Loss(began.at - 1, began.at + 50)]
+    found = broken(replace(honest, runs={**honest.runs, run.id: run}, losses=losses))
+    assert found == ([] if is_accepted else ["no stage with two outcomes"])
 
 
 def test_a_loss_does_not_excuse_a_run_that_was_asked_for_after_it(honest):

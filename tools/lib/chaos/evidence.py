@@ -46,6 +46,11 @@ class Evidence:
         )
 
 
+def lease_tag(attempt: AttemptView) -> str:
+    """Return the random part of the attempt's execution id. A local step shares it with its workflow's turn."""
+    return attempt.execution_id.rpartition(".")[2]
+
+
 def stored_signals(run: RunView) -> list[Any]:
     """Return the payloads of the signals that the run's waits received, in order."""
     waits = [stage for stage in run.stages.values() if stage.name.partition("#")[0] == "go"]

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lib.chaos.deployment import LEASE_SECONDS, Loss
-from lib.chaos.evidence import Evidence, stored_result, stored_signals
+from lib.chaos.evidence import Evidence, lease_tag, stored_result, stored_signals
 from lib.chaos.ledger import AttemptKey, Entry, Event
+from perdure import AttemptView, RunView
 
 # A server follows the database's clock, and may be off by this much.
 _CLOCK_SECONDS = 0.05
@@ -104,15 +105,24 @@ def _was_granted_in_a_loss(began: Entry, evidence: Evidence) -> bool:
 
 def _on_record(same_number: list[Entry], evidence: Evidence) -> Entry | None:
     """Of the handler calls with one attempt number, return the call that the stored attempt describes."""
-    stage, attempt = evidence.stage(*same_number[0].key[:2]), evidence.attempt(same_number[0])
+    first = same_number[0]
+    stage, attempt = evidence.stage(first.run, first.stage), evidence.attempt(first)
     if stage is None or attempt is None:
         return None
 
+    leased_at = _leased_at(evidence.runs[first.run], attempt) - _CLOCK_SECONDS
     fitting = [
-        began
-        for began in same_number
-        if attempt.worker.endswith(f":{began.pid}")
-        and began.at > attempt.started_at.timestamp() - _CLOCK_SECONDS
+        began for began in same_number if attempt.worker.endswith(f":{began.pid}") and began.at > leased_at
     ]
     author = stage.output["call_id"] if stage.output else None
     return max(fitting, key=lambda began: (began.call_id == author, began.at), default=None)
+
+
+def _leased_at(run: RunView, attempt: AttemptView) -> float:
+    """Return when the server granted the lease under which the attempt's handler began.
+
+    For a local step that is the lease of its workflow's turn. The step's own `started_at` is counted back from the
+    arrival of its report, so it is too late if a fault delayed that report.
+    """
+    attempts = (each for stage in run.stages.values() for each in stage.attempts)
+    return min(each.started_at for each in attempts if lease_tag(each) == lease_tag(attempt)).timestamp()

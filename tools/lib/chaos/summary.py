@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from lib.chaos.checks import late_starts, peak_concurrency
-from lib.chaos.evidence import Evidence
+from lib.chaos.evidence import Evidence, lease_tag
 from lib.chaos.experiment import Experiment
 from lib.chaos.injector import FaultInjector
 from lib.chaos.ledger import Event
@@ -81,8 +81,5 @@ def _show_work(evidence: Evidence) -> None:
 
 
 def _count_local_steps(run: RunView) -> int:
-    """Count the attempts whose execution ids have the tag of one of their workflow's turns."""
-    tags = Counter(
-        each.execution_id.rpartition(".")[2] for stage in run.stages.values() for each in stage.attempts
-    )
+    tags = Counter(lease_tag(each) for stage in run.stages.values() for each in stage.attempts)
     return tags.total() - len(tags)
