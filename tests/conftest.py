@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import threading
 from contextlib import ExitStack
 from pathlib import Path
@@ -34,6 +35,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow")
+    # A shell starts background jobs with SIGINT ignored, and the processes that tests start would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -13,9 +13,7 @@ from lib.processes import PERDURE, wait_until
 
 # This program makes the pseudo-terminal its controlling terminal, since Ctrl-C would not reach it otherwise.
 _TAKE_TERMINAL = """
-import os, signal, sys
-# A shell starts background jobs with SIGINT ignored, and the command would inherit that.
-signal.signal(signal.SIGINT, signal.SIG_DFL)
+import os, sys
 os.login_tty(os.dup(0))
 os.dup2(int(sys.argv[1]), 1)
 os.execv(sys.argv[2], sys.argv[2:])

@@ -14,7 +14,6 @@ from tests.support import cluster
 
 SCRIPT = """
 import asyncio, os, signal, subprocess, sys, time, perdure
-signal.signal(signal.SIGINT, signal.default_int_handler)
 app = perdure.App()
 
 @app.handler
