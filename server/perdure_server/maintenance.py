@@ -5,8 +5,11 @@ import logging
 import time
 from contextlib import suppress
 
+from perdure._shared.enums import Role
 from perdure._shared.errors import PerdureError
+from perdure_server.engine.commands import policy_changes
 from perdure_server.engine.commands.maintenance_commands import PublishWorkers, Purge, RevokeAgain
+from perdure_server.rpc.auth.access import Caller
 from perdure_server.rpc.backend import Backend
 from perdure_server.store.database import STALE_SECONDS
 
@@ -37,6 +40,15 @@ async def purge(backend: Backend, retention: float | None) -> None:
                 await asyncio.sleep(min((time.monotonic() - began) * _REST_FACTOR, 1))
                 began = time.monotonic()
         await asyncio.sleep(pause)
+
+
+async def finish_policy_changes(backend: Backend) -> None:
+    """Apply the changes of policies that a crash or a restore has interrupted."""
+    caller = Caller("", Role.ADMIN, fairness_key=None)
+    while True:
+        with suppress(PerdureError):
+            await backend.run_script(caller, policy_changes.interrupted(backend.writer.now()))
+        await asyncio.sleep(policy_changes.CHECK_SECONDS)
 
 
 async def publish_workers(backend: Backend) -> None:

@@ -131,7 +131,7 @@ async def _serve_http(
 
 
 def _start_maintenance(stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend) -> None:
-    jobs = [maintenance.purge(backend, settings.retention)]
+    jobs = [maintenance.purge(backend, settings.retention), maintenance.finish_policy_changes(backend)]
     if backend.database.shared:
         notifier = Notifier(backend.database, backend.writer, backend.workers.server)
         engine.observers.append(notifier.observe)

@@ -95,7 +95,11 @@ class World:
 
     def _is_over(self):
         is_done = self.operator.is_done and self.schedule_owner.is_done and not self.clients.unanswered
-        return is_done and not self.pieces.are_pending and not self.database.keys(tables.cleanups)
+        return (
+            is_done
+            and not self.pieces.are_pending
+            and not any(map(self.database.keys, (tables.cleanups, tables.policy_changes)))
+        )
 
     def _on_commit(self, written):
         self.tally["commits"] += 1

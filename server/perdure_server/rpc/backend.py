@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from perdure._shared.errors import Overloaded, PerdureError
 from perdure_server.engine.commands.base import Answer, Command
+from perdure_server.engine.commands.policy_changes import Script
 from perdure_server.engine.writer import Writer
 from perdure_server.rpc.auth.access import Caller, Keyring
 from perdure_server.rpc.detached import detached
@@ -76,6 +77,17 @@ class Backend:
         # The thread keeps running if the call is cancelled, so it stays reserved until it is done.
         reading.add_done_callback(lambda _: reservation.release())
         return await _outcome(asyncio.shield(reading))
+
+    async def run_script(self, caller: Caller, script: Script) -> None:
+        """Carry out each command and read that the script yields, and send it the result."""
+        result = None
+        with suppress(StopIteration):
+            while True:
+                wanted = script.send(result)
+                if isinstance(wanted, Command):
+                    result = await self.ask(caller, wanted)
+                else:
+                    result = await self.view(caller, lambda look, read: read(look.connection), wanted)
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)

@@ -6,7 +6,6 @@ have a function here, which takes the backend, the caller and the request.
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -191,7 +190,9 @@ async def _delete_policy(
     return await _change_policy(backend, caller, policy_commands.Delete(caller.app, request), request.name)
 
 
-async def _change_policy(backend: Backend, caller: Caller, command: Command[Any], name: str) -> Message:
+async def _change_policy(
+    backend: Backend, caller: Caller, command: policy_commands.PolicyChange[Any], name: str
+) -> Message:
     async def change() -> Message:
         response: Message = await backend.ask(caller, command)
         if backend.database.shared:
@@ -200,22 +201,11 @@ async def _change_policy(backend: Backend, caller: Caller, command: Command[Any]
             caller, lambda look, _: bool(running_stages(look.connection, caller.app)), None
         ):
             await asyncio.sleep(_UNREPORTED_STEP_SECONDS)
-        await _apply_policy_change(backend, caller, name)
+        await backend.run_script(caller, policy_changes.script(caller.app, name, command.decided_at))
         return response
 
     # The change runs to its end even if the call is cancelled.
     return await asyncio.shield(detached(change()))
-
-
-async def _apply_policy_change(backend: Backend, caller: Caller, name: str) -> None:
-    script, result = policy_changes.script(caller.app, name), None
-    with suppress(StopIteration):
-        while True:
-            wanted = script.send(result)
-            if isinstance(wanted, Command):
-                result = await backend.ask(caller, wanted)
-            else:
-                result = await backend.view(caller, lambda look, read: read(look.connection), wanted)
 
 
 async def _delete_schedule(

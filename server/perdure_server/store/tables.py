@@ -311,6 +311,15 @@ policies = Table(
     _required("definition", LargeBinary),
 )
 
+# The policies that were put or deleted, and whose limiters and held stages have yet to be updated.
+policy_changes = Table(
+    "perdure_policy_changes",
+    metadata,
+    _key("app", Key),
+    _key("name", Key),
+    _required("changed_at", Double),
+)
+
 # The live state of a policy's limits, with one row for each value of the policy's label.
 limiters = Table(
     "perdure_limiters",

@@ -1,10 +1,13 @@
 import asyncio
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from lib.processes import wait_until
 from perdure import (
     Breaker,
+    Client,
     Context,
     Failure,
     InvalidRequest,
@@ -170,6 +173,22 @@ def test_the_next_stage_starts_when_the_holder_of_a_limit_of_one_is_killed(own_c
     cluster.server.kill()
     cluster.server.start()
     assert cluster.raw.lease().stage == "next0"
+
+
+def test_a_deleted_policy_releases_its_stages_though_the_server_dies_before_it_answers(own_cluster):
+    cluster = own_cluster()
+    cluster.client.policies.put(Policy("daily", rate=Rate(1, per=86400)))
+    cluster.start(wide(2))
+    assert names(cluster.raw.lease_all()) == ["s0"]
+
+    with Client(cluster.server.address) as impatient, ThreadPoolExecutor() as threads:
+        threads.submit(impatient.policies.delete, "daily")
+        wait_until(lambda: not cluster.client.policies.list())
+        cluster.server.kill()
+        impatient.close()
+    cluster.server.start()
+
+    assert cluster.raw.lease().stage == "s1"
 
 
 def test_held_stages_go_on_after_a_pause_and_after_the_first_of_them_is_skipped(cluster, policies):

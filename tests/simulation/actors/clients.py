@@ -7,7 +7,6 @@ from perdure._shared.errors import NotFound, PerdureError
 from perdure.v1 import policy_service_pb2 as policy_wire
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.engine.commands import policy_changes, policy_commands
-from perdure_server.engine.commands.base import Command
 from perdure_server.engine.commands.control_commands import Cancel, Pause, Resume, Signal
 from perdure_server.engine.commands.run_commands import AwaitRun, Start
 from perdure_server.store.database import STALE_SECONDS
@@ -117,26 +116,12 @@ class Clients:
         world = self._world
 
         def fit(server, reply, answer):
-            pause = STALE_SECONDS if world.database.shared else 0
-            world.timeline.after(pause, go_on, server, reply, policy_changes.script(APP, name), answer, None)
-
-        def go_on(server, reply, script, answer, result):
-            if failure := next((each for each in (answer, result) if isinstance(each, Exception)), None):
-                reply(failure)
-                return
-
-            try:
-                wanted = script.send(result)
-            except StopIteration:
+            if isinstance(answer, Exception):
                 reply(answer)
-                return
-
-            if isinstance(wanted, Command):
-                server.ask(wanted, partial(go_on, server, reply, script, answer))
             else:
-                with world.database.reading() as connection:
-                    result = wanted(connection)
-                world.timeline.after(0.01, go_on, server, reply, script, answer, result)
+                script = policy_changes.script(APP, name, server.clock)
+                pause = STALE_SECONDS if world.database.shared else 0
+                world.timeline.after(pause, server.run_script, script, lambda error: reply(error or answer))
 
         # Until the call returns, either the old policy or the new may apply, so the checks enforce neither.
         world.timeline.after(delay, world.checks.limits.lift, name)

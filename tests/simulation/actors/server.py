@@ -9,7 +9,8 @@ from random import Random
 
 from perdure._shared.errors import Unavailable
 from perdure_server.engine.cluster import notifications
-from perdure_server.engine.commands.base import Withdraw
+from perdure_server.engine.commands import policy_changes
+from perdure_server.engine.commands.base import Command, Withdraw
 from perdure_server.engine.engine import Engine
 from tests.simulation.faults.database import Crash
 
@@ -21,6 +22,13 @@ _TRANSACTION_SECONDS = (0.002, 0.03)
 class Call:
     reply: Callable
     arrived_at: float
+
+
+def _send(script, result):
+    try:
+        return script.send(result)
+    except StopIteration:
+        return None
 
 
 class Server:
@@ -55,6 +63,7 @@ class Server:
         operations = self._engine.operations
         operations.advance = partial(self._advance_operation, operations, operations.advance)
         self._wake_in(0)
+        self._finish_policy_changes(self._engine)
 
         if world.database.shared:
             self._engine.observers.append(self._notify_other_servers)
@@ -99,6 +108,26 @@ class Server:
         while not answers:
             self._run_engine()
         return answers[0]
+
+    def run_script(self, script, on_end, result=None):
+        """Carry out the script's commands and reads, and then call `on_end` with the error that ended it, or None."""
+        if isinstance(result, Exception):
+            on_end(result)
+        elif (wanted := _send(script, result)) is None:
+            on_end(None)
+        elif isinstance(wanted, Command):
+            self.ask(wanted, partial(self.run_script, script, on_end))
+        else:
+            with self._world.database.reading() as connection:
+                result = wanted(connection)
+            self._world.timeline.after(0.01, self.run_script, script, on_end, result)
+
+    def _finish_policy_changes(self, engine):
+        def again(_):
+            self._world.timeline.after(policy_changes.CHECK_SECONDS, self._finish_policy_changes, engine)
+
+        if engine is self._engine:
+            self.run_script(policy_changes.interrupted(self.clock), again)
 
     def _withdraw(self, command):
         if command in self.calls:

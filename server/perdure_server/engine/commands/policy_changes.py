@@ -2,6 +2,9 @@
 
 This runs once every server has read the new policy. There may be millions of limiters and of runs with waiting stages,
 so each command here handles only one page of them.
+
+The change is recorded together with the policy, and the last command deletes that record. If a crash or a restore
+interrupts the commands, any server finds the record and runs them again.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -22,12 +25,15 @@ from perdure_server.store import bulk, row_format, tables
 from perdure_server.store.queries import policies, run_reads
 
 _PAGE = 500
+# A server looks for interrupted changes this often, and takes a change for interrupted once it is this old.
+CHECK_SECONDS, _INTERRUPTED_SECONDS = 5, 2
 
 # A query that would take the commit loop too long. The caller of `script` runs it on a read-only connection.
 Read = Callable[[Connection], Any]
+Script = Generator[Command[Any] | Read, Any, None]
 
 
-def script(app: str, name: str) -> Generator[Command[Any] | Read, Any, None]:
+def script(app: str, name: str, changed_at: float) -> Script:
     """Yield, in order, the commands and reads that apply the change. The caller must send back each result."""
     running = yield lambda connection: policies.running_stages(connection, app)
     for start in range(0, len(running), _PAGE):
@@ -40,6 +46,15 @@ def script(app: str, name: str) -> Generator[Command[Any] | Read, Any, None]:
     held = yield lambda connection: policies.held_runs(connection, app, name)
     for start in range(0, len(held), _PAGE):
         yield ReleaseHeldStages(app, name, held[start : start + _PAGE])
+    yield FinishChange(app, name, changed_at)
+
+
+def interrupted(now: float) -> Script:
+    """Yield, as `script` does, what applies every change that was interrupted."""
+    for change in (
+        yield lambda connection: policies.unfinished_changes(connection, now - _INTERRUPTED_SECONDS)
+    ):
+        yield from script(*change)
 
 
 class CountRunningAttempts(Command[bool]):
@@ -114,6 +129,18 @@ class ReleaseHeldStages(Command[bool]):
 
     def parts(self) -> Sequence[Part]:
         return self._parts
+
+    def answer(self, txn: Transaction) -> bool:
+        return True
+
+
+class FinishChange(Command[bool]):
+    def __init__(self, app: str, name: str, changed_at: float) -> None:
+        super().__init__(app)
+        self._name, self._changed_at = name, changed_at
+
+    def decide(self, txn: Transaction) -> None:
+        policies.finish_change(txn.connection, self.app, self._name, self._changed_at)
 
     def answer(self, txn: Transaction) -> bool:
         return True

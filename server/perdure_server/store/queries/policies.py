@@ -12,6 +12,7 @@ from perdure_server.store import bulk, row_format, tables
 LimiterKey = tuple[str, str]
 
 _policy, _limiter, _stage = tables.policies.c, tables.limiters.c, tables.stages.c
+_change = tables.policy_changes.c
 _ALL = sa.select(tables.policies).order_by(_policy.app, _policy.name)
 _HAS_CAPACITY = (
     sa.select(tables.limiters)
@@ -41,6 +42,27 @@ def put(connection: Connection, app: str, name: str, definition: bytes) -> None:
 
 def delete(connection: Connection, app: str, name: str) -> bool:
     return bool(connection.execute(sa.delete(tables.policies).filter_by(app=app, name=name)).rowcount)
+
+
+def record_change(connection: Connection, app: str, name: str, now: float) -> None:
+    bulk.write(connection, bulk.upsert(tables.policy_changes, [(app, name, now)]))
+
+
+def unfinished_changes(connection: Connection, until: float) -> list[tuple[str, str, float]]:
+    """Return the application, the policy's name and the time of each change that was recorded by the time `until`."""
+    query = (
+        sa.select(tables.policy_changes)
+        .where(_change.changed_at <= until)
+        .order_by(_change.app, _change.name)
+    )
+    return [(app, name, changed_at) for app, name, changed_at in connection.execute(query)]
+
+
+def finish_change(connection: Connection, app: str, name: str, changed_at: float) -> None:
+    """Delete the record of a change, unless the policy has changed again since."""
+    connection.execute(
+        sa.delete(tables.policy_changes).filter_by(app=app, name=name).where(_change.changed_at <= changed_at)
+    )
 
 
 def limiters(connection: Connection, keys: Collection[LimiterKey], lock: str = "") -> list[Limiter]:

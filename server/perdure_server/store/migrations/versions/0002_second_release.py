@@ -44,6 +44,7 @@ def upgrade() -> None:
     _extend_signals()
     _add_operations()
     _add_cleanups()
+    _add_policy_changes()
     _split_schedules()
     for table in ("perdure_runs", "perdure_stages", "perdure_limiters"):
         op.add_column(table, sa.Column("format", sa.Integer, nullable=False, server_default="1"))
@@ -65,7 +66,7 @@ def _copy_privileges() -> None:
             f"FROM aclexplode((SELECT relacl {runs}))"
         )
     ).all()
-    for table in ("schedules", "schedule_pipelines", "operations", "pieces", "cleanups"):
+    for table in ("schedules", "schedule_pipelines", "operations", "pieces", "cleanups", "policy_changes"):
         connection.exec_driver_sql(f"ALTER TABLE perdure_{table} OWNER TO {owner}")
         for privilege, role in grants:
             connection.exec_driver_sql(f"GRANT {privilege} ON perdure_{table} TO {role}")
@@ -140,6 +141,15 @@ def _add_cleanups() -> None:
         sa.Column("marked_at", sa.Double, nullable=False),
     )
     op.create_index("perdure_cleanups_by_age", "perdure_cleanups", ["marked_at"])
+
+
+def _add_policy_changes() -> None:
+    op.create_table(
+        "perdure_policy_changes",
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("name", Key, primary_key=True),
+        sa.Column("changed_at", sa.Double, nullable=False),
+    )
 
 
 def _split_schedules() -> None:
