@@ -87,6 +87,14 @@ def test_an_operation_that_a_failover_loses_before_its_answer_is_not_acknowledge
     play_without_local_steps(3648)
 
 
+def test_the_pieces_of_an_operation_are_not_applied_after_a_failover_has_lost_its_commit():
+    Batch().play(789)
+
+
+def test_an_audit_keeps_the_end_of_an_attempt_that_a_half_applied_operation_has_ended():
+    Batch().play(1870)
+
+
 def digests(hash_seed, first, count):
     source = "from tests.simulation.batch import main; main()"
     return subprocess.run(

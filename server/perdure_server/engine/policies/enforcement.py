@@ -315,6 +315,8 @@ def _audit(txn: Transaction, due: Collection[Limiter]) -> None:
         tokens.attempt_name(run.id, stage.position, attempt.number)
         for run, stage, attempt in txn.ctx.changes.ended
     }
+    # They also show those that a large operation has ended, until its pieces have been applied.
+    live -= {attempt_name for limiter in due for attempt_name in limiter.stopping}
 
     ended = {
         each: tokens.stage_key_of(each) for limiter in due for each in limiter.leases if each not in live

@@ -9,6 +9,7 @@ only after the last piece, so nobody sees a half-applied operation.
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from operator import length_hint
+from typing import Any
 
 import sqlalchemy as sa
 from pydantic_core import from_json, to_json
@@ -67,7 +68,8 @@ def apply_next(connection: Connection, operation_id: str, now: float) -> bool:
 
     Return whether more remains.
     """
-    if not _lock(connection, operation_id):
+    # A failover may have lost the operation's commit and kept its pieces.
+    if not any(is_committed for _, is_committed, _ in _lock(connection, operation_id)):
         return False
 
     first = sa.select(_piece.number, _piece.writes).where(_piece.operation == operation_id)
@@ -120,8 +122,9 @@ def set_busy_until(connection: Connection, run_ids: Collection[str], time: float
         connection.execute(sa.update(tables.runs).where(_run.id == run_id).values(busy_until=time))
 
 
-def _lock(connection: Connection, operation_id: str) -> bool:
-    return bool(bulk.select(connection, tables.operations, [(operation_id,)], "FOR UPDATE"))
+def _lock(connection: Connection, operation_id: str) -> Sequence[Sequence[Any]]:
+    """Lock and return the operation's row, if it has one."""
+    return bulk.select(connection, tables.operations, [(operation_id,)], "FOR UPDATE")
 
 
 def _encode(writes: Sequence[Write]) -> bytes:
