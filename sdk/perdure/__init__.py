@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from perdure._app.app import App
 from perdure._client.async_client import AsyncClient
 from perdure._client.client import Client
+from perdure._client.entities import AsyncEntity, Entity
 from perdure._client.keys import KeyView, NewKey
 from perdure._client.policies import Breaker, Policy, PolicyView, Rate
 from perdure._client.run import AsyncRun, Run
@@ -32,7 +33,7 @@ from perdure._client.views import (
 from perdure._context.cancellation import CancellationToken
 from perdure._context.context import Context
 from perdure._definitions.handler import Handler
-from perdure._definitions.options import AwaitApproval, Poll, Retry
+from perdure._definitions.options import AwaitApproval, Debounce, Poll, Retry
 from perdure._definitions.pipeline import Pipeline
 from perdure._definitions.stage import Stage
 from perdure._local.embedded import embedded
@@ -62,10 +63,13 @@ from perdure._shared.errors import (
 )
 from perdure._worker.worker import Worker
 from perdure._workflow.api import workflow
+from perdure._workflow.handles import WorkflowEntity, WorkflowRun
+from perdure._workflow.steps.messages import Message
 
 __all__ = [
     "App",
     "AsyncClient",
+    "AsyncEntity",
     "AsyncRun",
     "AttemptOutcome",
     "AttemptView",
@@ -77,8 +81,10 @@ __all__ = [
     "Client",
     "Conflict",
     "Context",
+    "Debounce",
     "DecisionView",
     "Disposition",
+    "Entity",
     "ErrorCode",
     "ErrorView",
     "Failure",
@@ -87,6 +93,7 @@ __all__ = [
     "InvalidRequest",
     "KeyView",
     "LogEntry",
+    "Message",
     "NewKey",
     "NotFound",
     "PerdureError",
@@ -116,6 +123,8 @@ __all__ = [
     "Unavailable",
     "Worker",
     "WorkerView",
+    "WorkflowEntity",
+    "WorkflowRun",
     "embedded",
     "workflow",
 ]

@@ -61,7 +61,7 @@ class Script:
     def do_start(self, *words):
         delay = float(words[0].removeprefix("delay=")) if words[0].startswith("delay=") else 0
         stages = self.definitions(words[1:] if delay else words)
-        starting.start("app", Pipeline(name="p", stages=stages, delay_seconds=delay), "", self.ctx)
+        starting.start("app", Pipeline(name="p", stages=stages, delay_seconds=delay), self.ctx)
 
     def do_signal(self, name, payload):
         self.trace.append(f"answer: {signal_delivery.deliver(self.runs[0], name, payload, '', self.ctx)}")

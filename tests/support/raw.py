@@ -10,7 +10,13 @@ import grpc
 import pytest
 
 from perdure._shared.private_servers import metadata_for
-from perdure.v1 import log_service_pb2_grpc, run_service_pb2, run_service_pb2_grpc, worker_service_pb2_grpc
+from perdure.v1 import (
+    entity_service_pb2_grpc,
+    log_service_pb2_grpc,
+    run_service_pb2,
+    run_service_pb2_grpc,
+    worker_service_pb2_grpc,
+)
 from perdure.v1 import worker_service_pb2 as wire
 
 
@@ -35,6 +41,7 @@ class Raw:
         )
         self.work = worker_service_pb2_grpc.WorkerServiceStub(self.channel)
         self.runs = run_service_pb2_grpc.RunServiceStub(self.channel)
+        self.entities = entity_service_pb2_grpc.EntityServiceStub(self.channel)
         self.logs = log_service_pb2_grpc.LogServiceStub(self.channel)
 
     def close(self):

@@ -42,6 +42,68 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// What a start does if its key has an open run.
+type IfOpen int32
+
+const (
+	// IF_OPEN_USE if the start has a signal, and otherwise IF_OPEN_FAIL.
+	IfOpen_IF_OPEN_UNSPECIFIED IfOpen = 0
+	// Refuse the start with FAILED_PRECONDITION.
+	IfOpen_IF_OPEN_FAIL IfOpen = 1
+	// Return the open run. If that run is being cancelled and the start has a signal, queue a new run.
+	IfOpen_IF_OPEN_USE IfOpen = 2
+	// Store the run, and begin it once the key's earlier runs have ended. A delayed run joins the queue when
+	// it is due.
+	IfOpen_IF_OPEN_QUEUE IfOpen = 3
+	// Cancel the key's open runs, and begin this run once they have ended.
+	IfOpen_IF_OPEN_REPLACE IfOpen = 4
+)
+
+// Enum value maps for IfOpen.
+var (
+	IfOpen_name = map[int32]string{
+		0: "IF_OPEN_UNSPECIFIED",
+		1: "IF_OPEN_FAIL",
+		2: "IF_OPEN_USE",
+		3: "IF_OPEN_QUEUE",
+		4: "IF_OPEN_REPLACE",
+	}
+	IfOpen_value = map[string]int32{
+		"IF_OPEN_UNSPECIFIED": 0,
+		"IF_OPEN_FAIL":        1,
+		"IF_OPEN_USE":         2,
+		"IF_OPEN_QUEUE":       3,
+		"IF_OPEN_REPLACE":     4,
+	}
+)
+
+func (x IfOpen) Enum() *IfOpen {
+	p := new(IfOpen)
+	*p = x
+	return p
+}
+
+func (x IfOpen) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (IfOpen) Descriptor() protoreflect.EnumDescriptor {
+	return file_perdure_v1_pipeline_proto_enumTypes[0].Descriptor()
+}
+
+func (IfOpen) Type() protoreflect.EnumType {
+	return &file_perdure_v1_pipeline_proto_enumTypes[0]
+}
+
+func (x IfOpen) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use IfOpen.Descriptor instead.
+func (IfOpen) EnumDescriptor() ([]byte, []int) {
+	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{0}
+}
+
 // How the delay before retry n grows from the base delay b.
 type Backoff int32
 
@@ -83,11 +145,11 @@ func (x Backoff) String() string {
 }
 
 func (Backoff) Descriptor() protoreflect.EnumDescriptor {
-	return file_perdure_v1_pipeline_proto_enumTypes[0].Descriptor()
+	return file_perdure_v1_pipeline_proto_enumTypes[1].Descriptor()
 }
 
 func (Backoff) Type() protoreflect.EnumType {
-	return &file_perdure_v1_pipeline_proto_enumTypes[0]
+	return &file_perdure_v1_pipeline_proto_enumTypes[1]
 }
 
 func (x Backoff) Number() protoreflect.EnumNumber {
@@ -96,7 +158,7 @@ func (x Backoff) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Backoff.Descriptor instead.
 func (Backoff) EnumDescriptor() ([]byte, []int) {
-	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{0}
+	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{1}
 }
 
 // A definition of work. Starting a pipeline stores it as a run.
@@ -119,7 +181,17 @@ type Pipeline struct {
 	DelaySeconds float64 `protobuf:"fixed64,8,opt,name=delay_seconds,json=delaySeconds,proto3" json:"delay_seconds,omitempty"`
 	// The hints that go with `values_json` and `secrets_json`, by key. The context together with its
 	// hints may exceed the context's size limit by 16 KiB.
-	ValuesHints   map[string]string `protobuf:"bytes,9,rep,name=values_hints,json=valuesHints,proto3" json:"values_hints,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	ValuesHints map[string]string `protobuf:"bytes,9,rep,name=values_hints,json=valuesHints,proto3" json:"values_hints,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Names a business thing, such as an account. Among the runs with the same `name` and key, at most one
+	// is under way, and up to 100,000 others wait for their turn. A schedule's pipeline can have no key.
+	Key string `protobuf:"bytes,10,opt,name=key,proto3" json:"key,omitempty"`
+	// What the start does if the key has an open run. It needs `key`.
+	IfOpen IfOpen `protobuf:"varint,11,opt,name=if_open,json=ifOpen,proto3,enum=perdure.v1.IfOpen" json:"if_open,omitempty"`
+	// A signal for the run that this start creates or uses, sent in the same transaction. It needs `key`.
+	Signal *StartSignal `protobuf:"bytes,12,opt,name=signal,proto3" json:"signal,omitempty"`
+	// Collects the starts that come close together into one run. It needs `key`, and does not go with
+	// `if_open`, `signal` or `delay_seconds`.
+	Debounce      *Debounce `protobuf:"bytes,13,opt,name=debounce,proto3" json:"debounce,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -217,6 +289,174 @@ func (x *Pipeline) GetValuesHints() map[string]string {
 	return nil
 }
 
+func (x *Pipeline) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *Pipeline) GetIfOpen() IfOpen {
+	if x != nil {
+		return x.IfOpen
+	}
+	return IfOpen_IF_OPEN_UNSPECIFIED
+}
+
+func (x *Pipeline) GetSignal() *StartSignal {
+	if x != nil {
+		return x.Signal
+	}
+	return nil
+}
+
+func (x *Pipeline) GetDebounce() *Debounce {
+	if x != nil {
+		return x.Debounce
+	}
+	return nil
+}
+
+// A signal that is sent with a start. If its run completes without reading it, the server starts a
+// successor with the same pipeline, and passes the signal on.
+type StartSignal struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Empty means null.
+	PayloadJson string `protobuf:"bytes,2,opt,name=payload_json,json=payloadJson,proto3" json:"payload_json,omitempty"`
+	// The hints that go with `payload_json`.
+	PayloadHints  string `protobuf:"bytes,3,opt,name=payload_hints,json=payloadHints,proto3" json:"payload_hints,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StartSignal) Reset() {
+	*x = StartSignal{}
+	mi := &file_perdure_v1_pipeline_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StartSignal) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StartSignal) ProtoMessage() {}
+
+func (x *StartSignal) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_pipeline_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StartSignal.ProtoReflect.Descriptor instead.
+func (*StartSignal) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *StartSignal) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *StartSignal) GetPayloadJson() string {
+	if x != nil {
+		return x.PayloadJson
+	}
+	return ""
+}
+
+func (x *StartSignal) GetPayloadHints() string {
+	if x != nil {
+		return x.PayloadHints
+	}
+	return ""
+}
+
+// The starts of one key form a window, which has one run. A start joins the key's latest window unless that
+// window is full or its run has begun.
+type Debounce struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The run begins once no start has come for this long.
+	QuietSeconds float64 `protobuf:"fixed64,1,opt,name=quiet_seconds,json=quietSeconds,proto3" json:"quiet_seconds,omitempty"`
+	// The run begins no later than this after the window's first start.
+	LongestSeconds *float64 `protobuf:"fixed64,2,opt,name=longest_seconds,json=longestSeconds,proto3,oneof" json:"longest_seconds,omitempty"`
+	// The window is full, and its run begins, at this many starts.
+	Count *int32 `protobuf:"varint,3,opt,name=count,proto3,oneof" json:"count,omitempty"`
+	// The pipeline must have one stage, whose input becomes the list of all the window's inputs, in order. The
+	// list's hints are "list" and then a JSON array of [count, hints] pairs, each for that many items in a row.
+	// If this is false, the run gets the last start's inputs.
+	KeepAll       bool `protobuf:"varint,4,opt,name=keep_all,json=keepAll,proto3" json:"keep_all,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Debounce) Reset() {
+	*x = Debounce{}
+	mi := &file_perdure_v1_pipeline_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Debounce) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Debounce) ProtoMessage() {}
+
+func (x *Debounce) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_pipeline_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Debounce.ProtoReflect.Descriptor instead.
+func (*Debounce) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Debounce) GetQuietSeconds() float64 {
+	if x != nil {
+		return x.QuietSeconds
+	}
+	return 0
+}
+
+func (x *Debounce) GetLongestSeconds() float64 {
+	if x != nil && x.LongestSeconds != nil {
+		return *x.LongestSeconds
+	}
+	return 0
+}
+
+func (x *Debounce) GetCount() int32 {
+	if x != nil && x.Count != nil {
+		return *x.Count
+	}
+	return 0
+}
+
+func (x *Debounce) GetKeepAll() bool {
+	if x != nil {
+		return x.KeepAll
+	}
+	return false
+}
+
 // One unit of work in a run: a call of a handler, or a built-in wait.
 type Stage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -260,6 +500,7 @@ type Stage struct {
 	//	*Stage_Approval
 	//	*Stage_WaitForSignal
 	//	*Stage_SleepSeconds
+	//	*Stage_RunRequest
 	Wait isStage_Wait `protobuf_oneof:"wait"`
 	// The name of a handler whose earlier outputs this stage reads. Only a workflow's step may set it. The
 	// step's task then carries, in order, the outputs of the workflow's steps that called that handler, as
@@ -272,7 +513,7 @@ type Stage struct {
 
 func (x *Stage) Reset() {
 	*x = Stage{}
-	mi := &file_perdure_v1_pipeline_proto_msgTypes[1]
+	mi := &file_perdure_v1_pipeline_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -284,7 +525,7 @@ func (x *Stage) String() string {
 func (*Stage) ProtoMessage() {}
 
 func (x *Stage) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_pipeline_proto_msgTypes[1]
+	mi := &file_perdure_v1_pipeline_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -297,7 +538,7 @@ func (x *Stage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stage.ProtoReflect.Descriptor instead.
 func (*Stage) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{1}
+	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Stage) GetName() string {
@@ -432,6 +673,15 @@ func (x *Stage) GetSleepSeconds() float64 {
 	return 0
 }
 
+func (x *Stage) GetRunRequest() *RunRequest {
+	if x != nil {
+		if x, ok := x.Wait.(*Stage_RunRequest); ok {
+			return x.RunRequest
+		}
+	}
+	return nil
+}
+
 func (x *Stage) GetReads() string {
 	if x != nil {
 		return x.Reads
@@ -455,11 +705,18 @@ type Stage_SleepSeconds struct {
 	SleepSeconds float64 `protobuf:"fixed64,16,opt,name=sleep_seconds,json=sleepSeconds,proto3,oneof"`
 }
 
+type Stage_RunRequest struct {
+	// Only a workflow's step may set this. Unlike the other waits, it may have an input.
+	RunRequest *RunRequest `protobuf:"bytes,19,opt,name=run_request,json=runRequest,proto3,oneof"`
+}
+
 func (*Stage_Approval) isStage_Wait() {}
 
 func (*Stage_WaitForSignal) isStage_Wait() {}
 
 func (*Stage_SleepSeconds) isStage_Wait() {}
+
+func (*Stage_RunRequest) isStage_Wait() {}
 
 // A wait for a person's decision. An approval completes the stage, with the decision as its output. A
 // rejection fails the stage with BUSINESS_REJECTED.
@@ -475,7 +732,7 @@ type Approval struct {
 
 func (x *Approval) Reset() {
 	*x = Approval{}
-	mi := &file_perdure_v1_pipeline_proto_msgTypes[2]
+	mi := &file_perdure_v1_pipeline_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -487,7 +744,7 @@ func (x *Approval) String() string {
 func (*Approval) ProtoMessage() {}
 
 func (x *Approval) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_pipeline_proto_msgTypes[2]
+	mi := &file_perdure_v1_pipeline_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -500,7 +757,7 @@ func (x *Approval) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Approval.ProtoReflect.Descriptor instead.
 func (*Approval) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{2}
+	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Approval) GetMessage() string {
@@ -524,13 +781,15 @@ type SignalWait struct {
 	Signal string `protobuf:"bytes,1,opt,name=signal,proto3" json:"signal,omitempty"`
 	// After this long, the stage fails with TIMEOUT.
 	TimeoutSeconds *float64 `protobuf:"fixed64,2,opt,name=timeout_seconds,json=timeoutSeconds,proto3,oneof" json:"timeout_seconds,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// At most 63 more names. The stage takes the oldest signal that has any of its names.
+	OtherSignals  []string `protobuf:"bytes,3,rep,name=other_signals,json=otherSignals,proto3" json:"other_signals,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SignalWait) Reset() {
 	*x = SignalWait{}
-	mi := &file_perdure_v1_pipeline_proto_msgTypes[3]
+	mi := &file_perdure_v1_pipeline_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -542,7 +801,7 @@ func (x *SignalWait) String() string {
 func (*SignalWait) ProtoMessage() {}
 
 func (x *SignalWait) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_pipeline_proto_msgTypes[3]
+	mi := &file_perdure_v1_pipeline_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -555,7 +814,7 @@ func (x *SignalWait) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalWait.ProtoReflect.Descriptor instead.
 func (*SignalWait) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{3}
+	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *SignalWait) GetSignal() string {
@@ -570,6 +829,13 @@ func (x *SignalWait) GetTimeoutSeconds() float64 {
 		return *x.TimeoutSeconds
 	}
 	return 0
+}
+
+func (x *SignalWait) GetOtherSignals() []string {
+	if x != nil {
+		return x.OtherSignals
+	}
+	return nil
 }
 
 // Runs a handler repeatedly until its output meets a condition. Each of those attempts is a "fetch".
@@ -598,7 +864,7 @@ type Poll struct {
 
 func (x *Poll) Reset() {
 	*x = Poll{}
-	mi := &file_perdure_v1_pipeline_proto_msgTypes[4]
+	mi := &file_perdure_v1_pipeline_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -610,7 +876,7 @@ func (x *Poll) String() string {
 func (*Poll) ProtoMessage() {}
 
 func (x *Poll) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_pipeline_proto_msgTypes[4]
+	mi := &file_perdure_v1_pipeline_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -623,7 +889,7 @@ func (x *Poll) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Poll.ProtoReflect.Descriptor instead.
 func (*Poll) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{4}
+	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Poll) GetPath() string {
@@ -682,7 +948,7 @@ type Retry struct {
 
 func (x *Retry) Reset() {
 	*x = Retry{}
-	mi := &file_perdure_v1_pipeline_proto_msgTypes[5]
+	mi := &file_perdure_v1_pipeline_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -694,7 +960,7 @@ func (x *Retry) String() string {
 func (*Retry) ProtoMessage() {}
 
 func (x *Retry) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_pipeline_proto_msgTypes[5]
+	mi := &file_perdure_v1_pipeline_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -707,7 +973,7 @@ func (x *Retry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Retry.ProtoReflect.Descriptor instead.
 func (*Retry) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{5}
+	return file_perdure_v1_pipeline_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Retry) GetMaxRetries() int32 {
@@ -757,7 +1023,7 @@ var File_perdure_v1_pipeline_proto protoreflect.FileDescriptor
 const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\n" +
 	"\x19perdure/v1/pipeline.proto\x12\n" +
-	"perdure.v1\x1a\x1cgoogle/protobuf/struct.proto\"\xb1\x05\n" +
+	"perdure.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1cperdure/v1/run_request.proto\"\xd3\x06\n" +
 	"\bPipeline\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12)\n" +
 	"\x06stages\x18\x02 \x03(\v2\x11.perdure.v1.StageR\x06stages\x128\n" +
@@ -768,7 +1034,12 @@ const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\x06result\x18\x06 \x01(\tR\x06result\x12\x1a\n" +
 	"\bpriority\x18\a \x01(\x05R\bpriority\x12#\n" +
 	"\rdelay_seconds\x18\b \x01(\x01R\fdelaySeconds\x12H\n" +
-	"\fvalues_hints\x18\t \x03(\v2%.perdure.v1.Pipeline.ValuesHintsEntryR\vvaluesHints\x1a9\n" +
+	"\fvalues_hints\x18\t \x03(\v2%.perdure.v1.Pipeline.ValuesHintsEntryR\vvaluesHints\x12\x10\n" +
+	"\x03key\x18\n" +
+	" \x01(\tR\x03key\x12+\n" +
+	"\aif_open\x18\v \x01(\x0e2\x12.perdure.v1.IfOpenR\x06ifOpen\x12/\n" +
+	"\x06signal\x18\f \x01(\v2\x17.perdure.v1.StartSignalR\x06signal\x120\n" +
+	"\bdebounce\x18\r \x01(\v2\x14.perdure.v1.DebounceR\bdebounce\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a=\n" +
@@ -780,7 +1051,18 @@ const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10ValuesHintsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe2\x06\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"i\n" +
+	"\vStartSignal\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12!\n" +
+	"\fpayload_json\x18\x02 \x01(\tR\vpayloadJson\x12#\n" +
+	"\rpayload_hints\x18\x03 \x01(\tR\fpayloadHints\"\xb1\x01\n" +
+	"\bDebounce\x12#\n" +
+	"\rquiet_seconds\x18\x01 \x01(\x01R\fquietSeconds\x12,\n" +
+	"\x0flongest_seconds\x18\x02 \x01(\x01H\x00R\x0elongestSeconds\x88\x01\x01\x12\x19\n" +
+	"\x05count\x18\x03 \x01(\x05H\x01R\x05count\x88\x01\x01\x12\x19\n" +
+	"\bkeep_all\x18\x04 \x01(\bR\akeepAllB\x12\n" +
+	"\x10_longest_secondsB\b\n" +
+	"\x06_count\"\x9d\a\n" +
 	"\x05Stage\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\ahandler\x18\x02 \x01(\tR\ahandler\x12\x1d\n" +
@@ -802,7 +1084,9 @@ const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\x04poll\x18\r \x01(\v2\x10.perdure.v1.PollR\x04poll\x122\n" +
 	"\bapproval\x18\x0e \x01(\v2\x14.perdure.v1.ApprovalH\x00R\bapproval\x12@\n" +
 	"\x0fwait_for_signal\x18\x0f \x01(\v2\x16.perdure.v1.SignalWaitH\x00R\rwaitForSignal\x12%\n" +
-	"\rsleep_seconds\x18\x10 \x01(\x01H\x00R\fsleepSeconds\x12\x14\n" +
+	"\rsleep_seconds\x18\x10 \x01(\x01H\x00R\fsleepSeconds\x129\n" +
+	"\vrun_request\x18\x13 \x01(\v2\x16.perdure.v1.RunRequestH\x00R\n" +
+	"runRequest\x12\x14\n" +
 	"\x05reads\x18\x11 \x01(\tR\x05reads\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -814,11 +1098,12 @@ const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\bApproval\x12\x18\n" +
 	"\amessage\x18\x01 \x01(\tR\amessage\x12,\n" +
 	"\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00R\x0etimeoutSeconds\x88\x01\x01B\x12\n" +
-	"\x10_timeout_seconds\"f\n" +
+	"\x10_timeout_seconds\"\x8b\x01\n" +
 	"\n" +
 	"SignalWait\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12,\n" +
-	"\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00R\x0etimeoutSeconds\x88\x01\x01B\x12\n" +
+	"\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00R\x0etimeoutSeconds\x88\x01\x01\x12#\n" +
+	"\rother_signals\x18\x03 \x03(\tR\fotherSignalsB\x12\n" +
 	"\x10_timeout_seconds\"\x90\x02\n" +
 	"\x04Poll\x12\x17\n" +
 	"\x04path\x18\x01 \x01(\tH\x00R\x04path\x88\x01\x01\x12\x1b\n" +
@@ -842,7 +1127,13 @@ const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\f_max_retriesB\x13\n" +
 	"\x11_interval_secondsB\x17\n" +
 	"\x15_max_interval_secondsB\t\n" +
-	"\a_jitter*b\n" +
+	"\a_jitter*l\n" +
+	"\x06IfOpen\x12\x17\n" +
+	"\x13IF_OPEN_UNSPECIFIED\x10\x00\x12\x10\n" +
+	"\fIF_OPEN_FAIL\x10\x01\x12\x0f\n" +
+	"\vIF_OPEN_USE\x10\x02\x12\x11\n" +
+	"\rIF_OPEN_QUEUE\x10\x03\x12\x13\n" +
+	"\x0fIF_OPEN_REPLACE\x10\x04*b\n" +
 	"\aBackoff\x12\x17\n" +
 	"\x13BACKOFF_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rBACKOFF_FIXED\x10\x01\x12\x12\n" +
@@ -864,41 +1155,49 @@ func file_perdure_v1_pipeline_proto_rawDescGZIP() []byte {
 	return file_perdure_v1_pipeline_proto_rawDescData
 }
 
-var file_perdure_v1_pipeline_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_pipeline_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_perdure_v1_pipeline_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_perdure_v1_pipeline_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_perdure_v1_pipeline_proto_goTypes = []any{
-	(Backoff)(0),               // 0: perdure.v1.Backoff
-	(*Pipeline)(nil),           // 1: perdure.v1.Pipeline
-	(*Stage)(nil),              // 2: perdure.v1.Stage
-	(*Approval)(nil),           // 3: perdure.v1.Approval
-	(*SignalWait)(nil),         // 4: perdure.v1.SignalWait
-	(*Poll)(nil),               // 5: perdure.v1.Poll
-	(*Retry)(nil),              // 6: perdure.v1.Retry
-	nil,                        // 7: perdure.v1.Pipeline.LabelsEntry
-	nil,                        // 8: perdure.v1.Pipeline.ValuesJsonEntry
-	nil,                        // 9: perdure.v1.Pipeline.SecretsJsonEntry
-	nil,                        // 10: perdure.v1.Pipeline.ValuesHintsEntry
-	nil,                        // 11: perdure.v1.Stage.LabelsEntry
-	(*structpb.ListValue)(nil), // 12: google.protobuf.ListValue
+	(IfOpen)(0),                // 0: perdure.v1.IfOpen
+	(Backoff)(0),               // 1: perdure.v1.Backoff
+	(*Pipeline)(nil),           // 2: perdure.v1.Pipeline
+	(*StartSignal)(nil),        // 3: perdure.v1.StartSignal
+	(*Debounce)(nil),           // 4: perdure.v1.Debounce
+	(*Stage)(nil),              // 5: perdure.v1.Stage
+	(*Approval)(nil),           // 6: perdure.v1.Approval
+	(*SignalWait)(nil),         // 7: perdure.v1.SignalWait
+	(*Poll)(nil),               // 8: perdure.v1.Poll
+	(*Retry)(nil),              // 9: perdure.v1.Retry
+	nil,                        // 10: perdure.v1.Pipeline.LabelsEntry
+	nil,                        // 11: perdure.v1.Pipeline.ValuesJsonEntry
+	nil,                        // 12: perdure.v1.Pipeline.SecretsJsonEntry
+	nil,                        // 13: perdure.v1.Pipeline.ValuesHintsEntry
+	nil,                        // 14: perdure.v1.Stage.LabelsEntry
+	(*structpb.ListValue)(nil), // 15: google.protobuf.ListValue
+	(*RunRequest)(nil),         // 16: perdure.v1.RunRequest
 }
 var file_perdure_v1_pipeline_proto_depIdxs = []int32{
-	2,  // 0: perdure.v1.Pipeline.stages:type_name -> perdure.v1.Stage
-	7,  // 1: perdure.v1.Pipeline.labels:type_name -> perdure.v1.Pipeline.LabelsEntry
-	8,  // 2: perdure.v1.Pipeline.values_json:type_name -> perdure.v1.Pipeline.ValuesJsonEntry
-	9,  // 3: perdure.v1.Pipeline.secrets_json:type_name -> perdure.v1.Pipeline.SecretsJsonEntry
-	10, // 4: perdure.v1.Pipeline.values_hints:type_name -> perdure.v1.Pipeline.ValuesHintsEntry
-	12, // 5: perdure.v1.Stage.depends_on:type_name -> google.protobuf.ListValue
-	6,  // 6: perdure.v1.Stage.retry:type_name -> perdure.v1.Retry
-	11, // 7: perdure.v1.Stage.labels:type_name -> perdure.v1.Stage.LabelsEntry
-	5,  // 8: perdure.v1.Stage.poll:type_name -> perdure.v1.Poll
-	3,  // 9: perdure.v1.Stage.approval:type_name -> perdure.v1.Approval
-	4,  // 10: perdure.v1.Stage.wait_for_signal:type_name -> perdure.v1.SignalWait
-	0,  // 11: perdure.v1.Retry.backoff:type_name -> perdure.v1.Backoff
-	12, // [12:12] is the sub-list for method output_type
-	12, // [12:12] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	5,  // 0: perdure.v1.Pipeline.stages:type_name -> perdure.v1.Stage
+	10, // 1: perdure.v1.Pipeline.labels:type_name -> perdure.v1.Pipeline.LabelsEntry
+	11, // 2: perdure.v1.Pipeline.values_json:type_name -> perdure.v1.Pipeline.ValuesJsonEntry
+	12, // 3: perdure.v1.Pipeline.secrets_json:type_name -> perdure.v1.Pipeline.SecretsJsonEntry
+	13, // 4: perdure.v1.Pipeline.values_hints:type_name -> perdure.v1.Pipeline.ValuesHintsEntry
+	0,  // 5: perdure.v1.Pipeline.if_open:type_name -> perdure.v1.IfOpen
+	3,  // 6: perdure.v1.Pipeline.signal:type_name -> perdure.v1.StartSignal
+	4,  // 7: perdure.v1.Pipeline.debounce:type_name -> perdure.v1.Debounce
+	15, // 8: perdure.v1.Stage.depends_on:type_name -> google.protobuf.ListValue
+	9,  // 9: perdure.v1.Stage.retry:type_name -> perdure.v1.Retry
+	14, // 10: perdure.v1.Stage.labels:type_name -> perdure.v1.Stage.LabelsEntry
+	8,  // 11: perdure.v1.Stage.poll:type_name -> perdure.v1.Poll
+	6,  // 12: perdure.v1.Stage.approval:type_name -> perdure.v1.Approval
+	7,  // 13: perdure.v1.Stage.wait_for_signal:type_name -> perdure.v1.SignalWait
+	16, // 14: perdure.v1.Stage.run_request:type_name -> perdure.v1.RunRequest
+	1,  // 15: perdure.v1.Retry.backoff:type_name -> perdure.v1.Backoff
+	16, // [16:16] is the sub-list for method output_type
+	16, // [16:16] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_pipeline_proto_init() }
@@ -906,22 +1205,25 @@ func file_perdure_v1_pipeline_proto_init() {
 	if File_perdure_v1_pipeline_proto != nil {
 		return
 	}
-	file_perdure_v1_pipeline_proto_msgTypes[1].OneofWrappers = []any{
+	file_perdure_v1_run_request_proto_init()
+	file_perdure_v1_pipeline_proto_msgTypes[2].OneofWrappers = []any{}
+	file_perdure_v1_pipeline_proto_msgTypes[3].OneofWrappers = []any{
 		(*Stage_Approval)(nil),
 		(*Stage_WaitForSignal)(nil),
 		(*Stage_SleepSeconds)(nil),
+		(*Stage_RunRequest)(nil),
 	}
-	file_perdure_v1_pipeline_proto_msgTypes[2].OneofWrappers = []any{}
-	file_perdure_v1_pipeline_proto_msgTypes[3].OneofWrappers = []any{}
 	file_perdure_v1_pipeline_proto_msgTypes[4].OneofWrappers = []any{}
 	file_perdure_v1_pipeline_proto_msgTypes[5].OneofWrappers = []any{}
+	file_perdure_v1_pipeline_proto_msgTypes[6].OneofWrappers = []any{}
+	file_perdure_v1_pipeline_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_pipeline_proto_rawDesc), len(file_perdure_v1_pipeline_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   11,
+			NumEnums:      2,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -48,7 +48,10 @@ type Policy struct {
 	Breaker     *Breaker `protobuf:"bytes,9,opt,name=breaker,proto3" json:"breaker,omitempty"`
 	// The key of a label. If set, each value of that label gets its own concurrency limit, rate limit and
 	// breaker. All stages without the label share one set of limits.
-	PerLabel      string `protobuf:"bytes,10,opt,name=per_label,json=perLabel,proto3" json:"per_label,omitempty"`
+	PerLabel string `protobuf:"bytes,10,opt,name=per_label,json=perLabel,proto3" json:"per_label,omitempty"`
+	// The most matching runs that may be under way at once, from 1 to 10,000. Other runs wait for their turn, in
+	// order of arrival. Only `pipeline`, the run's own `labels` and `per_label` apply, and `handler` must be empty.
+	OpenRuns      *int32 `protobuf:"varint,11,opt,name=open_runs,json=openRuns,proto3,oneof" json:"open_runs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -151,6 +154,13 @@ func (x *Policy) GetPerLabel() string {
 		return x.PerLabel
 	}
 	return ""
+}
+
+func (x *Policy) GetOpenRuns() int32 {
+	if x != nil && x.OpenRuns != nil {
+		return *x.OpenRuns
+	}
+	return 0
 }
 
 // A rate limit: at most `count` attempts begin in any span of `per_seconds`.
@@ -273,7 +283,10 @@ type PolicyView struct {
 	// How many running attempts count against the policy's concurrency limit.
 	Running int32 `protobuf:"varint,3,opt,name=running,proto3" json:"running,omitempty"`
 	// The policy's breaker is open. With `per_label`, at least one of its breakers is open.
-	BreakerOpen   bool `protobuf:"varint,4,opt,name=breaker_open,json=breakerOpen,proto3" json:"breaker_open,omitempty"`
+	BreakerOpen bool `protobuf:"varint,4,opt,name=breaker_open,json=breakerOpen,proto3" json:"breaker_open,omitempty"`
+	// How many runs count against the policy's `open_runs`, and how many wait for their turn.
+	RunsUnderWay  int32 `protobuf:"varint,5,opt,name=runs_under_way,json=runsUnderWay,proto3" json:"runs_under_way,omitempty"`
+	RunsWaiting   int32 `protobuf:"varint,6,opt,name=runs_waiting,json=runsWaiting,proto3" json:"runs_waiting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -334,6 +347,20 @@ func (x *PolicyView) GetBreakerOpen() bool {
 		return x.BreakerOpen
 	}
 	return false
+}
+
+func (x *PolicyView) GetRunsUnderWay() int32 {
+	if x != nil {
+		return x.RunsUnderWay
+	}
+	return 0
+}
+
+func (x *PolicyView) GetRunsWaiting() int32 {
+	if x != nil {
+		return x.RunsWaiting
+	}
+	return 0
 }
 
 // See PolicyService.PutPolicy.
@@ -619,7 +646,7 @@ var File_perdure_v1_policy_service_proto protoreflect.FileDescriptor
 const file_perdure_v1_policy_service_proto_rawDesc = "" +
 	"\n" +
 	"\x1fperdure/v1/policy_service.proto\x12\n" +
-	"perdure.v1\x1a\x19perdure/v1/pipeline.proto\"\xd9\x03\n" +
+	"perdure.v1\x1a\x19perdure/v1/pipeline.proto\"\x89\x04\n" +
 	"\x06Policy\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\ahandler\x18\x02 \x01(\tR\ahandler\x12\x1a\n" +
@@ -631,12 +658,15 @@ const file_perdure_v1_policy_service_proto_rawDesc = "" +
 	"\x04rate\x18\b \x01(\v2\x10.perdure.v1.RateR\x04rate\x12-\n" +
 	"\abreaker\x18\t \x01(\v2\x13.perdure.v1.BreakerR\abreaker\x12\x1b\n" +
 	"\tper_label\x18\n" +
-	" \x01(\tR\bperLabel\x1a9\n" +
+	" \x01(\tR\bperLabel\x12 \n" +
+	"\topen_runs\x18\v \x01(\x05H\x02R\bopenRuns\x88\x01\x01\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x12\n" +
 	"\x10_timeout_secondsB\x0e\n" +
-	"\f_concurrency\"R\n" +
+	"\f_concurrencyB\f\n" +
+	"\n" +
+	"_open_runs\"R\n" +
 	"\x04Rate\x12\x14\n" +
 	"\x05count\x18\x01 \x01(\x05R\x05count\x12$\n" +
 	"\vper_seconds\x18\x02 \x01(\x01H\x00R\n" +
@@ -646,13 +676,15 @@ const file_perdure_v1_policy_service_proto_rawDesc = "" +
 	"\bfailures\x18\x01 \x01(\x05H\x00R\bfailures\x88\x01\x01\x12.\n" +
 	"\x10cooldown_seconds\x18\x02 \x01(\x01H\x01R\x0fcooldownSeconds\x88\x01\x01B\v\n" +
 	"\t_failuresB\x13\n" +
-	"\x11_cooldown_seconds\"\x89\x01\n" +
+	"\x11_cooldown_seconds\"\xd2\x01\n" +
 	"\n" +
 	"PolicyView\x12*\n" +
 	"\x06policy\x18\x01 \x01(\v2\x12.perdure.v1.PolicyR\x06policy\x12\x12\n" +
 	"\x04held\x18\x02 \x01(\x05R\x04held\x12\x18\n" +
 	"\arunning\x18\x03 \x01(\x05R\arunning\x12!\n" +
-	"\fbreaker_open\x18\x04 \x01(\bR\vbreakerOpen\"]\n" +
+	"\fbreaker_open\x18\x04 \x01(\bR\vbreakerOpen\x12$\n" +
+	"\x0eruns_under_way\x18\x05 \x01(\x05R\frunsUnderWay\x12!\n" +
+	"\fruns_waiting\x18\x06 \x01(\x05R\vrunsWaiting\"]\n" +
 	"\x10PutPolicyRequest\x12*\n" +
 	"\x06policy\x18\x01 \x01(\v2\x12.perdure.v1.PolicyR\x06policy\x12\x1d\n" +
 	"\n" +

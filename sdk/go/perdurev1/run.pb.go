@@ -101,11 +101,12 @@ const (
 	StageStatus_STAGE_STATUS_RUNNING StageStatus = 3
 	// The stage failed, and becomes ready again at `next_retry_at`.
 	StageStatus_STAGE_STATUS_RETRY_SCHEDULED StageStatus = 4
-	// The stage waits for a time: the end of a sleep, a poll's next fetch, or the run's delayed start.
+	// The stage waits for the end of a sleep, for a poll's next fetch, or for its run to begin.
 	StageStatus_STAGE_STATUS_SLEEPING             StageStatus = 5
 	StageStatus_STAGE_STATUS_WAITING_FOR_APPROVAL StageStatus = 6
 	StageStatus_STAGE_STATUS_WAITING_FOR_SIGNAL   StageStatus = 7
-	// The stage is a workflow that waits for its steps. No worker holds its lease meanwhile.
+	// The stage is a workflow that waits for its steps, or a step that waits for another run. No worker
+	// holds its lease meanwhile.
 	StageStatus_STAGE_STATUS_SUSPENDED StageStatus = 8
 	// The stage is a workflow whose code does not match its history. It is offered to workers again until
 	// the code matches.
@@ -313,6 +314,66 @@ func (Disposition) EnumDescriptor() ([]byte, []int) {
 	return file_perdure_v1_run_proto_rawDescGZIP(), []int{3}
 }
 
+// Why a workflow's request to another run failed.
+type RequestError int32
+
+const (
+	// The other run's code refused the call, or the stage has no such request.
+	RequestError_REQUEST_ERROR_UNSPECIFIED     RequestError = 0
+	RequestError_REQUEST_ERROR_INVALID_REQUEST RequestError = 1
+	RequestError_REQUEST_ERROR_NOT_FOUND       RequestError = 2
+	RequestError_REQUEST_ERROR_CONFLICT        RequestError = 3
+	RequestError_REQUEST_ERROR_RUN_FAILED      RequestError = 4
+	RequestError_REQUEST_ERROR_RUN_CANCELLED   RequestError = 5
+)
+
+// Enum value maps for RequestError.
+var (
+	RequestError_name = map[int32]string{
+		0: "REQUEST_ERROR_UNSPECIFIED",
+		1: "REQUEST_ERROR_INVALID_REQUEST",
+		2: "REQUEST_ERROR_NOT_FOUND",
+		3: "REQUEST_ERROR_CONFLICT",
+		4: "REQUEST_ERROR_RUN_FAILED",
+		5: "REQUEST_ERROR_RUN_CANCELLED",
+	}
+	RequestError_value = map[string]int32{
+		"REQUEST_ERROR_UNSPECIFIED":     0,
+		"REQUEST_ERROR_INVALID_REQUEST": 1,
+		"REQUEST_ERROR_NOT_FOUND":       2,
+		"REQUEST_ERROR_CONFLICT":        3,
+		"REQUEST_ERROR_RUN_FAILED":      4,
+		"REQUEST_ERROR_RUN_CANCELLED":   5,
+	}
+)
+
+func (x RequestError) Enum() *RequestError {
+	p := new(RequestError)
+	*p = x
+	return p
+}
+
+func (x RequestError) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (RequestError) Descriptor() protoreflect.EnumDescriptor {
+	return file_perdure_v1_run_proto_enumTypes[4].Descriptor()
+}
+
+func (RequestError) Type() protoreflect.EnumType {
+	return &file_perdure_v1_run_proto_enumTypes[4]
+}
+
+func (x RequestError) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use RequestError.Descriptor instead.
+func (RequestError) EnumDescriptor() ([]byte, []int) {
+	return file_perdure_v1_run_proto_rawDescGZIP(), []int{4}
+}
+
 // The parts of a stage that can be too large for one reply.
 type StagePart int32
 
@@ -353,11 +414,11 @@ func (x StagePart) String() string {
 }
 
 func (StagePart) Descriptor() protoreflect.EnumDescriptor {
-	return file_perdure_v1_run_proto_enumTypes[4].Descriptor()
+	return file_perdure_v1_run_proto_enumTypes[5].Descriptor()
 }
 
 func (StagePart) Type() protoreflect.EnumType {
-	return &file_perdure_v1_run_proto_enumTypes[4]
+	return &file_perdure_v1_run_proto_enumTypes[5]
 }
 
 func (x StagePart) Number() protoreflect.EnumNumber {
@@ -366,7 +427,7 @@ func (x StagePart) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use StagePart.Descriptor instead.
 func (StagePart) EnumDescriptor() ([]byte, []int) {
-	return file_perdure_v1_run_proto_rawDescGZIP(), []int{4}
+	return file_perdure_v1_run_proto_rawDescGZIP(), []int{5}
 }
 
 // The severity of a log line.
@@ -413,11 +474,11 @@ func (x LogLevel) String() string {
 }
 
 func (LogLevel) Descriptor() protoreflect.EnumDescriptor {
-	return file_perdure_v1_run_proto_enumTypes[5].Descriptor()
+	return file_perdure_v1_run_proto_enumTypes[6].Descriptor()
 }
 
 func (LogLevel) Type() protoreflect.EnumType {
-	return &file_perdure_v1_run_proto_enumTypes[5]
+	return &file_perdure_v1_run_proto_enumTypes[6]
 }
 
 func (x LogLevel) Number() protoreflect.EnumNumber {
@@ -426,7 +487,7 @@ func (x LogLevel) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use LogLevel.Descriptor instead.
 func (LogLevel) EnumDescriptor() ([]byte, []int) {
-	return file_perdure_v1_run_proto_rawDescGZIP(), []int{5}
+	return file_perdure_v1_run_proto_rawDescGZIP(), []int{6}
 }
 
 // A recorded failure.
@@ -440,8 +501,13 @@ type Error struct {
 	DetailsJson string      `protobuf:"bytes,5,opt,name=details_json,json=detailsJson,proto3" json:"details_json,omitempty"`
 	// See `Failure.exception_types`.
 	ExceptionTypes []string `protobuf:"bytes,6,rep,name=exception_types,json=exceptionTypes,proto3" json:"exception_types,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Set only for a step with a `RunRequest`: the error that a client would have got for the same request.
+	RequestError RequestError `protobuf:"varint,7,opt,name=request_error,json=requestError,proto3,enum=perdure.v1.RequestError" json:"request_error,omitempty"`
+	// With REQUEST_ERROR_RUN_FAILED or REQUEST_ERROR_RUN_CANCELLED: the other run, and the stage that failed.
+	RunId         string `protobuf:"bytes,8,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
+	Stage         string `protobuf:"bytes,9,opt,name=stage,proto3" json:"stage,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Error) Reset() {
@@ -516,6 +582,27 @@ func (x *Error) GetExceptionTypes() []string {
 	return nil
 }
 
+func (x *Error) GetRequestError() RequestError {
+	if x != nil {
+		return x.RequestError
+	}
+	return RequestError_REQUEST_ERROR_UNSPECIFIED
+}
+
+func (x *Error) GetRunId() string {
+	if x != nil {
+		return x.RunId
+	}
+	return ""
+}
+
+func (x *Error) GetStage() string {
+	if x != nil {
+		return x.Stage
+	}
+	return ""
+}
+
 // A run, without its stages and context.
 type RunSummary struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -540,8 +627,18 @@ type RunSummary struct {
 	ScheduledFor *timestamppb.Timestamp `protobuf:"bytes,15,opt,name=scheduled_for,json=scheduledFor,proto3" json:"scheduled_for,omitempty"`
 	// How many of the run's signals are unread, which means that no waiting stage has received them.
 	UnreadSignalCount int32 `protobuf:"varint,16,opt,name=unread_signal_count,json=unreadSignalCount,proto3" json:"unread_signal_count,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// See `Pipeline.key`.
+	Key string `protobuf:"bytes,17,opt,name=key,proto3" json:"key,omitempty"`
+	// If the run is a call of an entity: the method's name. `name` is then the entity's name.
+	Method string `protobuf:"bytes,18,opt,name=method,proto3" json:"method,omitempty"`
+	// The run is stored, but waits for its turn to begin. `waiting_on` says why.
+	WaitingForTurn bool `protobuf:"varint,19,opt,name=waiting_for_turn,json=waitingForTurn,proto3" json:"waiting_for_turn,omitempty"`
+	// If the run waits for its key: the id of the run that has the key. It is set together with `waiting_on`.
+	WaitingBehind string `protobuf:"bytes,20,opt,name=waiting_behind,json=waitingBehind,proto3" json:"waiting_behind,omitempty"`
+	// The id of the run that got the signals which this run had left unread. See `StartSignal`.
+	Successor     string `protobuf:"bytes,21,opt,name=successor,proto3" json:"successor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RunSummary) Reset() {
@@ -686,6 +783,41 @@ func (x *RunSummary) GetUnreadSignalCount() int32 {
 	return 0
 }
 
+func (x *RunSummary) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *RunSummary) GetMethod() string {
+	if x != nil {
+		return x.Method
+	}
+	return ""
+}
+
+func (x *RunSummary) GetWaitingForTurn() bool {
+	if x != nil {
+		return x.WaitingForTurn
+	}
+	return false
+}
+
+func (x *RunSummary) GetWaitingBehind() string {
+	if x != nil {
+		return x.WaitingBehind
+	}
+	return ""
+}
+
+func (x *RunSummary) GetSuccessor() string {
+	if x != nil {
+		return x.Successor
+	}
+	return ""
+}
+
 // An unread signal: one that was sent to a run, and that no waiting stage has received.
 type SignalView struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -696,7 +828,9 @@ type SignalView struct {
 	PayloadJson string `protobuf:"bytes,4,opt,name=payload_json,json=payloadJson,proto3" json:"payload_json,omitempty"`
 	// Why a workflow refused the signal's payload, or empty if none did. A refused signal is never
 	// delivered to another waiting stage.
-	Reason        string `protobuf:"bytes,5,opt,name=reason,proto3" json:"reason,omitempty"`
+	Reason string `protobuf:"bytes,5,opt,name=reason,proto3" json:"reason,omitempty"`
+	// The signal is a call, whose sender waits for an answer.
+	Call          bool `protobuf:"varint,6,opt,name=call,proto3" json:"call,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -764,6 +898,13 @@ func (x *SignalView) GetReason() string {
 		return x.Reason
 	}
 	return ""
+}
+
+func (x *SignalView) GetCall() bool {
+	if x != nil {
+		return x.Call
+	}
+	return false
 }
 
 // A person's answer to an approval.
@@ -1215,14 +1356,17 @@ var File_perdure_v1_run_proto protoreflect.FileDescriptor
 const file_perdure_v1_run_proto_rawDesc = "" +
 	"\n" +
 	"\x14perdure/v1/run.proto\x12\n" +
-	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xda\x01\n" +
+	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc6\x02\n" +
 	"\x05Error\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\tR\x04code\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12\x1c\n" +
 	"\ttraceback\x18\x03 \x01(\tR\ttraceback\x129\n" +
 	"\vdisposition\x18\x04 \x01(\x0e2\x17.perdure.v1.DispositionR\vdisposition\x12!\n" +
 	"\fdetails_json\x18\x05 \x01(\tR\vdetailsJson\x12'\n" +
-	"\x0fexception_types\x18\x06 \x03(\tR\x0eexceptionTypes\"\xce\x05\n" +
+	"\x0fexception_types\x18\x06 \x03(\tR\x0eexceptionTypes\x12=\n" +
+	"\rrequest_error\x18\a \x01(\x0e2\x18.perdure.v1.RequestErrorR\frequestError\x12\x15\n" +
+	"\x06run_id\x18\b \x01(\tR\x05runId\x12\x14\n" +
+	"\x05stage\x18\t \x01(\tR\x05stage\"\xe7\x06\n" +
 	"\n" +
 	"RunSummary\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
@@ -1244,17 +1388,23 @@ const file_perdure_v1_run_proto_rawDesc = "" +
 	"\aversion\x18\r \x01(\x03R\aversion\x12\x1a\n" +
 	"\bschedule\x18\x0e \x01(\tR\bschedule\x12?\n" +
 	"\rscheduled_for\x18\x0f \x01(\v2\x1a.google.protobuf.TimestampR\fscheduledFor\x12.\n" +
-	"\x13unread_signal_count\x18\x10 \x01(\x05R\x11unreadSignalCount\x1a9\n" +
+	"\x13unread_signal_count\x18\x10 \x01(\x05R\x11unreadSignalCount\x12\x10\n" +
+	"\x03key\x18\x11 \x01(\tR\x03key\x12\x16\n" +
+	"\x06method\x18\x12 \x01(\tR\x06method\x12(\n" +
+	"\x10waiting_for_turn\x18\x13 \x01(\bR\x0ewaitingForTurn\x12%\n" +
+	"\x0ewaiting_behind\x18\x14 \x01(\tR\rwaitingBehind\x12\x1c\n" +
+	"\tsuccessor\x18\x15 \x01(\tR\tsuccessor\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xa0\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb4\x01\n" +
 	"\n" +
 	"SignalView\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x123\n" +
 	"\asent_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x06sentAt\x12!\n" +
 	"\fpayload_json\x18\x04 \x01(\tR\vpayloadJson\x12\x16\n" +
-	"\x06reason\x18\x05 \x01(\tR\x06reason\"\x8b\x01\n" +
+	"\x06reason\x18\x05 \x01(\tR\x06reason\x12\x12\n" +
+	"\x04call\x18\x06 \x01(\bR\x04call\"\x8b\x01\n" +
 	"\bDecision\x12\x1a\n" +
 	"\bapproved\x18\x01 \x01(\bR\bapproved\x12\x0e\n" +
 	"\x02by\x18\x02 \x01(\tR\x02by\x12\x18\n" +
@@ -1351,7 +1501,14 @@ const file_perdure_v1_run_proto_rawDesc = "" +
 	"\vDisposition\x12\x1b\n" +
 	"\x17DISPOSITION_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15DISPOSITION_RETRYABLE\x10\x01\x12\x18\n" +
-	"\x14DISPOSITION_TERMINAL\x10\x02*\x86\x01\n" +
+	"\x14DISPOSITION_TERMINAL\x10\x02*\xc8\x01\n" +
+	"\fRequestError\x12\x1d\n" +
+	"\x19REQUEST_ERROR_UNSPECIFIED\x10\x00\x12!\n" +
+	"\x1dREQUEST_ERROR_INVALID_REQUEST\x10\x01\x12\x1b\n" +
+	"\x17REQUEST_ERROR_NOT_FOUND\x10\x02\x12\x1a\n" +
+	"\x16REQUEST_ERROR_CONFLICT\x10\x03\x12\x1c\n" +
+	"\x18REQUEST_ERROR_RUN_FAILED\x10\x04\x12\x1f\n" +
+	"\x1bREQUEST_ERROR_RUN_CANCELLED\x10\x05*\x86\x01\n" +
 	"\tStagePart\x12\x1a\n" +
 	"\x16STAGE_PART_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10STAGE_PART_INPUT\x10\x01\x12\x15\n" +
@@ -1381,58 +1538,60 @@ func file_perdure_v1_run_proto_rawDescGZIP() []byte {
 	return file_perdure_v1_run_proto_rawDescData
 }
 
-var file_perdure_v1_run_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
+var file_perdure_v1_run_proto_enumTypes = make([]protoimpl.EnumInfo, 7)
 var file_perdure_v1_run_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_perdure_v1_run_proto_goTypes = []any{
 	(RunStatus)(0),                // 0: perdure.v1.RunStatus
 	(StageStatus)(0),              // 1: perdure.v1.StageStatus
 	(AttemptOutcome)(0),           // 2: perdure.v1.AttemptOutcome
 	(Disposition)(0),              // 3: perdure.v1.Disposition
-	(StagePart)(0),                // 4: perdure.v1.StagePart
-	(LogLevel)(0),                 // 5: perdure.v1.LogLevel
-	(*Error)(nil),                 // 6: perdure.v1.Error
-	(*RunSummary)(nil),            // 7: perdure.v1.RunSummary
-	(*SignalView)(nil),            // 8: perdure.v1.SignalView
-	(*Decision)(nil),              // 9: perdure.v1.Decision
-	(*StageView)(nil),             // 10: perdure.v1.StageView
-	(*Attempt)(nil),               // 11: perdure.v1.Attempt
-	nil,                           // 12: perdure.v1.RunSummary.LabelsEntry
-	nil,                           // 13: perdure.v1.StageView.LabelsEntry
-	(*timestamppb.Timestamp)(nil), // 14: google.protobuf.Timestamp
+	(RequestError)(0),             // 4: perdure.v1.RequestError
+	(StagePart)(0),                // 5: perdure.v1.StagePart
+	(LogLevel)(0),                 // 6: perdure.v1.LogLevel
+	(*Error)(nil),                 // 7: perdure.v1.Error
+	(*RunSummary)(nil),            // 8: perdure.v1.RunSummary
+	(*SignalView)(nil),            // 9: perdure.v1.SignalView
+	(*Decision)(nil),              // 10: perdure.v1.Decision
+	(*StageView)(nil),             // 11: perdure.v1.StageView
+	(*Attempt)(nil),               // 12: perdure.v1.Attempt
+	nil,                           // 13: perdure.v1.RunSummary.LabelsEntry
+	nil,                           // 14: perdure.v1.StageView.LabelsEntry
+	(*timestamppb.Timestamp)(nil), // 15: google.protobuf.Timestamp
 }
 var file_perdure_v1_run_proto_depIdxs = []int32{
 	3,  // 0: perdure.v1.Error.disposition:type_name -> perdure.v1.Disposition
-	0,  // 1: perdure.v1.RunSummary.status:type_name -> perdure.v1.RunStatus
-	12, // 2: perdure.v1.RunSummary.labels:type_name -> perdure.v1.RunSummary.LabelsEntry
-	14, // 3: perdure.v1.RunSummary.created_at:type_name -> google.protobuf.Timestamp
-	14, // 4: perdure.v1.RunSummary.ended_at:type_name -> google.protobuf.Timestamp
-	6,  // 5: perdure.v1.RunSummary.error:type_name -> perdure.v1.Error
-	14, // 6: perdure.v1.RunSummary.scheduled_for:type_name -> google.protobuf.Timestamp
-	14, // 7: perdure.v1.SignalView.sent_at:type_name -> google.protobuf.Timestamp
-	14, // 8: perdure.v1.Decision.decided_at:type_name -> google.protobuf.Timestamp
-	1,  // 9: perdure.v1.StageView.status:type_name -> perdure.v1.StageStatus
-	11, // 10: perdure.v1.StageView.attempts:type_name -> perdure.v1.Attempt
-	4,  // 11: perdure.v1.StageView.omitted:type_name -> perdure.v1.StagePart
-	14, // 12: perdure.v1.StageView.next_retry_at:type_name -> google.protobuf.Timestamp
-	6,  // 13: perdure.v1.StageView.error:type_name -> perdure.v1.Error
-	13, // 14: perdure.v1.StageView.labels:type_name -> perdure.v1.StageView.LabelsEntry
-	14, // 15: perdure.v1.StageView.created_at:type_name -> google.protobuf.Timestamp
-	14, // 16: perdure.v1.StageView.ended_at:type_name -> google.protobuf.Timestamp
-	9,  // 17: perdure.v1.StageView.decision:type_name -> perdure.v1.Decision
-	14, // 18: perdure.v1.StageView.poll_started_at:type_name -> google.protobuf.Timestamp
-	14, // 19: perdure.v1.StageView.deadline:type_name -> google.protobuf.Timestamp
-	14, // 20: perdure.v1.StageView.began_at:type_name -> google.protobuf.Timestamp
-	14, // 21: perdure.v1.StageView.ready_at:type_name -> google.protobuf.Timestamp
-	14, // 22: perdure.v1.Attempt.started_at:type_name -> google.protobuf.Timestamp
-	14, // 23: perdure.v1.Attempt.ended_at:type_name -> google.protobuf.Timestamp
-	2,  // 24: perdure.v1.Attempt.outcome:type_name -> perdure.v1.AttemptOutcome
-	6,  // 25: perdure.v1.Attempt.error:type_name -> perdure.v1.Error
-	14, // 26: perdure.v1.Attempt.ready_at:type_name -> google.protobuf.Timestamp
-	27, // [27:27] is the sub-list for method output_type
-	27, // [27:27] is the sub-list for method input_type
-	27, // [27:27] is the sub-list for extension type_name
-	27, // [27:27] is the sub-list for extension extendee
-	0,  // [0:27] is the sub-list for field type_name
+	4,  // 1: perdure.v1.Error.request_error:type_name -> perdure.v1.RequestError
+	0,  // 2: perdure.v1.RunSummary.status:type_name -> perdure.v1.RunStatus
+	13, // 3: perdure.v1.RunSummary.labels:type_name -> perdure.v1.RunSummary.LabelsEntry
+	15, // 4: perdure.v1.RunSummary.created_at:type_name -> google.protobuf.Timestamp
+	15, // 5: perdure.v1.RunSummary.ended_at:type_name -> google.protobuf.Timestamp
+	7,  // 6: perdure.v1.RunSummary.error:type_name -> perdure.v1.Error
+	15, // 7: perdure.v1.RunSummary.scheduled_for:type_name -> google.protobuf.Timestamp
+	15, // 8: perdure.v1.SignalView.sent_at:type_name -> google.protobuf.Timestamp
+	15, // 9: perdure.v1.Decision.decided_at:type_name -> google.protobuf.Timestamp
+	1,  // 10: perdure.v1.StageView.status:type_name -> perdure.v1.StageStatus
+	12, // 11: perdure.v1.StageView.attempts:type_name -> perdure.v1.Attempt
+	5,  // 12: perdure.v1.StageView.omitted:type_name -> perdure.v1.StagePart
+	15, // 13: perdure.v1.StageView.next_retry_at:type_name -> google.protobuf.Timestamp
+	7,  // 14: perdure.v1.StageView.error:type_name -> perdure.v1.Error
+	14, // 15: perdure.v1.StageView.labels:type_name -> perdure.v1.StageView.LabelsEntry
+	15, // 16: perdure.v1.StageView.created_at:type_name -> google.protobuf.Timestamp
+	15, // 17: perdure.v1.StageView.ended_at:type_name -> google.protobuf.Timestamp
+	10, // 18: perdure.v1.StageView.decision:type_name -> perdure.v1.Decision
+	15, // 19: perdure.v1.StageView.poll_started_at:type_name -> google.protobuf.Timestamp
+	15, // 20: perdure.v1.StageView.deadline:type_name -> google.protobuf.Timestamp
+	15, // 21: perdure.v1.StageView.began_at:type_name -> google.protobuf.Timestamp
+	15, // 22: perdure.v1.StageView.ready_at:type_name -> google.protobuf.Timestamp
+	15, // 23: perdure.v1.Attempt.started_at:type_name -> google.protobuf.Timestamp
+	15, // 24: perdure.v1.Attempt.ended_at:type_name -> google.protobuf.Timestamp
+	2,  // 25: perdure.v1.Attempt.outcome:type_name -> perdure.v1.AttemptOutcome
+	7,  // 26: perdure.v1.Attempt.error:type_name -> perdure.v1.Error
+	15, // 27: perdure.v1.Attempt.ready_at:type_name -> google.protobuf.Timestamp
+	28, // [28:28] is the sub-list for method output_type
+	28, // [28:28] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_run_proto_init() }
@@ -1445,7 +1604,7 @@ func file_perdure_v1_run_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_run_proto_rawDesc), len(file_perdure_v1_run_proto_rawDesc)),
-			NumEnums:      6,
+			NumEnums:      7,
 			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,

@@ -167,7 +167,8 @@ func (x *StartRunRequest) GetTracestate() string {
 type StartRunResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
-	// True if an earlier request with this idempotency key had already started the run.
+	// True if this request did not create the run: an earlier request had this idempotency key, or the
+	// pipeline's key had an open run to use.
 	Existed       bool `protobuf:"varint,2,opt,name=existed,proto3" json:"existed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -831,6 +832,8 @@ type ListRunsRequest struct {
 	// failed built-in wait, which has no handler, set `failed_handler` to the empty string.
 	FailedHandler *string `protobuf:"bytes,12,opt,name=failed_handler,json=failedHandler,proto3,oneof" json:"failed_handler,omitempty"`
 	FailedCode    string  `protobuf:"bytes,13,opt,name=failed_code,json=failedCode,proto3" json:"failed_code,omitempty"`
+	// Only runs that have this `Pipeline.key`.
+	Key           string `protobuf:"bytes,14,opt,name=key,proto3" json:"key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -956,6 +959,13 @@ func (x *ListRunsRequest) GetFailedCode() string {
 	return ""
 }
 
+func (x *ListRunsRequest) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
 // See RunService.ListRuns.
 type ListRunsResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1009,6 +1019,107 @@ func (x *ListRunsResponse) GetNextPageToken() string {
 	return ""
 }
 
+// See RunService.GetCurrentRun.
+type GetCurrentRunRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The name of the run's pipeline.
+	Name          string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Key           string `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetCurrentRunRequest) Reset() {
+	*x = GetCurrentRunRequest{}
+	mi := &file_perdure_v1_run_service_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetCurrentRunRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetCurrentRunRequest) ProtoMessage() {}
+
+func (x *GetCurrentRunRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_run_service_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetCurrentRunRequest.ProtoReflect.Descriptor instead.
+func (*GetCurrentRunRequest) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *GetCurrentRunRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *GetCurrentRunRequest) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+// See RunService.GetCurrentRun.
+type GetCurrentRunResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The run that is under way, or that is next. If that run is being cancelled and another waits behind it,
+	// this is the other. Empty if the key has no open run.
+	RunId         string `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetCurrentRunResponse) Reset() {
+	*x = GetCurrentRunResponse{}
+	mi := &file_perdure_v1_run_service_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetCurrentRunResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetCurrentRunResponse) ProtoMessage() {}
+
+func (x *GetCurrentRunResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_run_service_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetCurrentRunResponse.ProtoReflect.Descriptor instead.
+func (*GetCurrentRunResponse) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *GetCurrentRunResponse) GetRunId() string {
+	if x != nil {
+		return x.RunId
+	}
+	return ""
+}
+
 // See RunService.GetResult.
 type GetResultRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1021,7 +1132,7 @@ type GetResultRequest struct {
 
 func (x *GetResultRequest) Reset() {
 	*x = GetResultRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[13]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1033,7 +1144,7 @@ func (x *GetResultRequest) String() string {
 func (*GetResultRequest) ProtoMessage() {}
 
 func (x *GetResultRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[13]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1046,7 +1157,7 @@ func (x *GetResultRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetResultRequest.ProtoReflect.Descriptor instead.
 func (*GetResultRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{13}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *GetResultRequest) GetRunId() string {
@@ -1082,7 +1193,7 @@ type GetResultResponse struct {
 
 func (x *GetResultResponse) Reset() {
 	*x = GetResultResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[14]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1094,7 +1205,7 @@ func (x *GetResultResponse) String() string {
 func (*GetResultResponse) ProtoMessage() {}
 
 func (x *GetResultResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[14]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1107,7 +1218,7 @@ func (x *GetResultResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetResultResponse.ProtoReflect.Descriptor instead.
 func (*GetResultResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{14}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *GetResultResponse) GetStatus() RunStatus {
@@ -1159,7 +1270,7 @@ type WaitRunRequest struct {
 
 func (x *WaitRunRequest) Reset() {
 	*x = WaitRunRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[15]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1171,7 +1282,7 @@ func (x *WaitRunRequest) String() string {
 func (*WaitRunRequest) ProtoMessage() {}
 
 func (x *WaitRunRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[15]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1184,7 +1295,7 @@ func (x *WaitRunRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitRunRequest.ProtoReflect.Descriptor instead.
 func (*WaitRunRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{15}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *WaitRunRequest) GetRunId() string {
@@ -1219,7 +1330,7 @@ type WaitRunResponse struct {
 
 func (x *WaitRunResponse) Reset() {
 	*x = WaitRunResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[16]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1231,7 +1342,7 @@ func (x *WaitRunResponse) String() string {
 func (*WaitRunResponse) ProtoMessage() {}
 
 func (x *WaitRunResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[16]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1244,7 +1355,7 @@ func (x *WaitRunResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitRunResponse.ProtoReflect.Descriptor instead.
 func (*WaitRunResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{16}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *WaitRunResponse) GetStatus() RunStatus {
@@ -1278,7 +1389,7 @@ type CancelRunRequest struct {
 
 func (x *CancelRunRequest) Reset() {
 	*x = CancelRunRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[17]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1290,7 +1401,7 @@ func (x *CancelRunRequest) String() string {
 func (*CancelRunRequest) ProtoMessage() {}
 
 func (x *CancelRunRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[17]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1303,7 +1414,7 @@ func (x *CancelRunRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelRunRequest.ProtoReflect.Descriptor instead.
 func (*CancelRunRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{17}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *CancelRunRequest) GetRunId() string {
@@ -1344,7 +1455,7 @@ type CancelRunResponse struct {
 
 func (x *CancelRunResponse) Reset() {
 	*x = CancelRunResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[18]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1356,7 +1467,7 @@ func (x *CancelRunResponse) String() string {
 func (*CancelRunResponse) ProtoMessage() {}
 
 func (x *CancelRunResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[18]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1369,7 +1480,7 @@ func (x *CancelRunResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelRunResponse.ProtoReflect.Descriptor instead.
 func (*CancelRunResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{18}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *CancelRunResponse) GetStatus() RunStatus {
@@ -1398,7 +1509,7 @@ type SignalRunRequest struct {
 
 func (x *SignalRunRequest) Reset() {
 	*x = SignalRunRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[19]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1410,7 +1521,7 @@ func (x *SignalRunRequest) String() string {
 func (*SignalRunRequest) ProtoMessage() {}
 
 func (x *SignalRunRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[19]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1423,7 +1534,7 @@ func (x *SignalRunRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRunRequest.ProtoReflect.Descriptor instead.
 func (*SignalRunRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{19}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *SignalRunRequest) GetRunId() string {
@@ -1478,7 +1589,7 @@ type SignalRunResponse struct {
 
 func (x *SignalRunResponse) Reset() {
 	*x = SignalRunResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[20]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1490,7 +1601,7 @@ func (x *SignalRunResponse) String() string {
 func (*SignalRunResponse) ProtoMessage() {}
 
 func (x *SignalRunResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[20]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1503,7 +1614,7 @@ func (x *SignalRunResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRunResponse.ProtoReflect.Descriptor instead.
 func (*SignalRunResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{20}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *SignalRunResponse) GetResult() SignalResult {
@@ -1512,6 +1623,191 @@ func (x *SignalRunResponse) GetResult() SignalResult {
 	}
 	return SignalResult_SIGNAL_RESULT_UNSPECIFIED
 }
+
+// See RunService.CallRun.
+type CallRunRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
+	Name  string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// Empty means null.
+	PayloadJson string `protobuf:"bytes,3,opt,name=payload_json,json=payloadJson,proto3" json:"payload_json,omitempty"`
+	// The hints that go with `payload_json`.
+	PayloadHints string `protobuf:"bytes,4,opt,name=payload_hints,json=payloadHints,proto3" json:"payload_hints,omitempty"`
+	// Required. A call with the same name and id as an earlier one is not delivered, and gets the earlier
+	// call's answer. So the id also makes the request safe to repeat.
+	Id string `protobuf:"bytes,5,opt,name=id,proto3" json:"id,omitempty"`
+	// How long to wait for the answer. The server waits at most 60 seconds.
+	WaitSeconds   float64 `protobuf:"fixed64,6,opt,name=wait_seconds,json=waitSeconds,proto3" json:"wait_seconds,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CallRunRequest) Reset() {
+	*x = CallRunRequest{}
+	mi := &file_perdure_v1_run_service_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CallRunRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CallRunRequest) ProtoMessage() {}
+
+func (x *CallRunRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_run_service_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CallRunRequest.ProtoReflect.Descriptor instead.
+func (*CallRunRequest) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *CallRunRequest) GetRunId() string {
+	if x != nil {
+		return x.RunId
+	}
+	return ""
+}
+
+func (x *CallRunRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *CallRunRequest) GetPayloadJson() string {
+	if x != nil {
+		return x.PayloadJson
+	}
+	return ""
+}
+
+func (x *CallRunRequest) GetPayloadHints() string {
+	if x != nil {
+		return x.PayloadHints
+	}
+	return ""
+}
+
+func (x *CallRunRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *CallRunRequest) GetWaitSeconds() float64 {
+	if x != nil {
+		return x.WaitSeconds
+	}
+	return 0
+}
+
+// See RunService.CallRun.
+type CallRunResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// If unset, the wait has timed out: send the request again.
+	//
+	// Types that are valid to be assigned to Answer:
+	//
+	//	*CallRunResponse_ReplyJson
+	//	*CallRunResponse_Refusal
+	Answer isCallRunResponse_Answer `protobuf_oneof:"answer"`
+	// The hints that go with `reply_json`.
+	ReplyHints    string `protobuf:"bytes,3,opt,name=reply_hints,json=replyHints,proto3" json:"reply_hints,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CallRunResponse) Reset() {
+	*x = CallRunResponse{}
+	mi := &file_perdure_v1_run_service_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CallRunResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CallRunResponse) ProtoMessage() {}
+
+func (x *CallRunResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_run_service_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CallRunResponse.ProtoReflect.Descriptor instead.
+func (*CallRunResponse) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *CallRunResponse) GetAnswer() isCallRunResponse_Answer {
+	if x != nil {
+		return x.Answer
+	}
+	return nil
+}
+
+func (x *CallRunResponse) GetReplyJson() string {
+	if x != nil {
+		if x, ok := x.Answer.(*CallRunResponse_ReplyJson); ok {
+			return x.ReplyJson
+		}
+	}
+	return ""
+}
+
+func (x *CallRunResponse) GetRefusal() *Error {
+	if x != nil {
+		if x, ok := x.Answer.(*CallRunResponse_Refusal); ok {
+			return x.Refusal
+		}
+	}
+	return nil
+}
+
+func (x *CallRunResponse) GetReplyHints() string {
+	if x != nil {
+		return x.ReplyHints
+	}
+	return ""
+}
+
+type isCallRunResponse_Answer interface {
+	isCallRunResponse_Answer()
+}
+
+type CallRunResponse_ReplyJson struct {
+	ReplyJson string `protobuf:"bytes,1,opt,name=reply_json,json=replyJson,proto3,oneof"`
+}
+
+type CallRunResponse_Refusal struct {
+	// The failure with which the workflow refused the call.
+	Refusal *Error `protobuf:"bytes,2,opt,name=refusal,proto3,oneof"`
+}
+
+func (*CallRunResponse_ReplyJson) isCallRunResponse_Answer() {}
+
+func (*CallRunResponse_Refusal) isCallRunResponse_Answer() {}
 
 // See RunService.ApproveStage.
 type ApproveStageRequest struct {
@@ -1532,7 +1828,7 @@ type ApproveStageRequest struct {
 
 func (x *ApproveStageRequest) Reset() {
 	*x = ApproveStageRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[21]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1544,7 +1840,7 @@ func (x *ApproveStageRequest) String() string {
 func (*ApproveStageRequest) ProtoMessage() {}
 
 func (x *ApproveStageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[21]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1557,7 +1853,7 @@ func (x *ApproveStageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApproveStageRequest.ProtoReflect.Descriptor instead.
 func (*ApproveStageRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{21}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ApproveStageRequest) GetRunId() string {
@@ -1611,7 +1907,7 @@ type ApproveStageResponse struct {
 
 func (x *ApproveStageResponse) Reset() {
 	*x = ApproveStageResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[22]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1623,7 +1919,7 @@ func (x *ApproveStageResponse) String() string {
 func (*ApproveStageResponse) ProtoMessage() {}
 
 func (x *ApproveStageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[22]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1636,7 +1932,7 @@ func (x *ApproveStageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApproveStageResponse.ProtoReflect.Descriptor instead.
 func (*ApproveStageResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{22}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{26}
 }
 
 // See RunService.RejectStage.
@@ -1656,7 +1952,7 @@ type RejectStageRequest struct {
 
 func (x *RejectStageRequest) Reset() {
 	*x = RejectStageRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[23]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1668,7 +1964,7 @@ func (x *RejectStageRequest) String() string {
 func (*RejectStageRequest) ProtoMessage() {}
 
 func (x *RejectStageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[23]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1681,7 +1977,7 @@ func (x *RejectStageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RejectStageRequest.ProtoReflect.Descriptor instead.
 func (*RejectStageRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{23}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *RejectStageRequest) GetRunId() string {
@@ -1735,7 +2031,7 @@ type RejectStageResponse struct {
 
 func (x *RejectStageResponse) Reset() {
 	*x = RejectStageResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[24]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1747,7 +2043,7 @@ func (x *RejectStageResponse) String() string {
 func (*RejectStageResponse) ProtoMessage() {}
 
 func (x *RejectStageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[24]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1760,7 +2056,7 @@ func (x *RejectStageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RejectStageResponse.ProtoReflect.Descriptor instead.
 func (*RejectStageResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{24}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{28}
 }
 
 // See RunService.PauseRun.
@@ -1774,7 +2070,7 @@ type PauseRunRequest struct {
 
 func (x *PauseRunRequest) Reset() {
 	*x = PauseRunRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[25]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1786,7 +2082,7 @@ func (x *PauseRunRequest) String() string {
 func (*PauseRunRequest) ProtoMessage() {}
 
 func (x *PauseRunRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[25]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1799,7 +2095,7 @@ func (x *PauseRunRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseRunRequest.ProtoReflect.Descriptor instead.
 func (*PauseRunRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{25}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *PauseRunRequest) GetRunId() string {
@@ -1825,7 +2121,7 @@ type PauseRunResponse struct {
 
 func (x *PauseRunResponse) Reset() {
 	*x = PauseRunResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[26]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1837,7 +2133,7 @@ func (x *PauseRunResponse) String() string {
 func (*PauseRunResponse) ProtoMessage() {}
 
 func (x *PauseRunResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[26]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1850,7 +2146,7 @@ func (x *PauseRunResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseRunResponse.ProtoReflect.Descriptor instead.
 func (*PauseRunResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{26}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{30}
 }
 
 // See RunService.ResumeRun.
@@ -1866,7 +2162,7 @@ type ResumeRunRequest struct {
 
 func (x *ResumeRunRequest) Reset() {
 	*x = ResumeRunRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[27]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1878,7 +2174,7 @@ func (x *ResumeRunRequest) String() string {
 func (*ResumeRunRequest) ProtoMessage() {}
 
 func (x *ResumeRunRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[27]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1891,7 +2187,7 @@ func (x *ResumeRunRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeRunRequest.ProtoReflect.Descriptor instead.
 func (*ResumeRunRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{27}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ResumeRunRequest) GetRunId() string {
@@ -1924,7 +2220,7 @@ type ResumeRunResponse struct {
 
 func (x *ResumeRunResponse) Reset() {
 	*x = ResumeRunResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[28]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1936,7 +2232,7 @@ func (x *ResumeRunResponse) String() string {
 func (*ResumeRunResponse) ProtoMessage() {}
 
 func (x *ResumeRunResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[28]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1949,7 +2245,7 @@ func (x *ResumeRunResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeRunResponse.ProtoReflect.Descriptor instead.
 func (*ResumeRunResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{28}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{32}
 }
 
 // See RunService.RerunStage.
@@ -1976,7 +2272,7 @@ type RerunStageRequest struct {
 
 func (x *RerunStageRequest) Reset() {
 	*x = RerunStageRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[29]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1988,7 +2284,7 @@ func (x *RerunStageRequest) String() string {
 func (*RerunStageRequest) ProtoMessage() {}
 
 func (x *RerunStageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[29]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2001,7 +2297,7 @@ func (x *RerunStageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RerunStageRequest.ProtoReflect.Descriptor instead.
 func (*RerunStageRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{29}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *RerunStageRequest) GetRunId() string {
@@ -2048,7 +2344,7 @@ type RerunStageResponse struct {
 
 func (x *RerunStageResponse) Reset() {
 	*x = RerunStageResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[30]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2060,7 +2356,7 @@ func (x *RerunStageResponse) String() string {
 func (*RerunStageResponse) ProtoMessage() {}
 
 func (x *RerunStageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[30]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2073,7 +2369,7 @@ func (x *RerunStageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RerunStageResponse.ProtoReflect.Descriptor instead.
 func (*RerunStageResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{30}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{34}
 }
 
 // See RunService.PreviewRerun. The fields are those of RerunStageRequest.
@@ -2088,7 +2384,7 @@ type PreviewRerunRequest struct {
 
 func (x *PreviewRerunRequest) Reset() {
 	*x = PreviewRerunRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[31]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2100,7 +2396,7 @@ func (x *PreviewRerunRequest) String() string {
 func (*PreviewRerunRequest) ProtoMessage() {}
 
 func (x *PreviewRerunRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[31]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2113,7 +2409,7 @@ func (x *PreviewRerunRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewRerunRequest.ProtoReflect.Descriptor instead.
 func (*PreviewRerunRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{31}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *PreviewRerunRequest) GetRunId() string {
@@ -2162,7 +2458,7 @@ type PreviewRerunResponse struct {
 
 func (x *PreviewRerunResponse) Reset() {
 	*x = PreviewRerunResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[32]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2174,7 +2470,7 @@ func (x *PreviewRerunResponse) String() string {
 func (*PreviewRerunResponse) ProtoMessage() {}
 
 func (x *PreviewRerunResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[32]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2187,7 +2483,7 @@ func (x *PreviewRerunResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewRerunResponse.ProtoReflect.Descriptor instead.
 func (*PreviewRerunResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{32}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *PreviewRerunResponse) GetReset_() []string {
@@ -2269,7 +2565,7 @@ type SkipStageRequest struct {
 
 func (x *SkipStageRequest) Reset() {
 	*x = SkipStageRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[33]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2281,7 +2577,7 @@ func (x *SkipStageRequest) String() string {
 func (*SkipStageRequest) ProtoMessage() {}
 
 func (x *SkipStageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[33]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2294,7 +2590,7 @@ func (x *SkipStageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SkipStageRequest.ProtoReflect.Descriptor instead.
 func (*SkipStageRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{33}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *SkipStageRequest) GetRunId() string {
@@ -2334,7 +2630,7 @@ type SkipStageResponse struct {
 
 func (x *SkipStageResponse) Reset() {
 	*x = SkipStageResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[34]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2346,7 +2642,7 @@ func (x *SkipStageResponse) String() string {
 func (*SkipStageResponse) ProtoMessage() {}
 
 func (x *SkipStageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[34]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2359,7 +2655,7 @@ func (x *SkipStageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SkipStageResponse.ProtoReflect.Descriptor instead.
 func (*SkipStageResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{34}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{38}
 }
 
 // See RunService.ExtendRun.
@@ -2374,7 +2670,7 @@ type ExtendRunRequest struct {
 
 func (x *ExtendRunRequest) Reset() {
 	*x = ExtendRunRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[35]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2386,7 +2682,7 @@ func (x *ExtendRunRequest) String() string {
 func (*ExtendRunRequest) ProtoMessage() {}
 
 func (x *ExtendRunRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[35]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2399,7 +2695,7 @@ func (x *ExtendRunRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExtendRunRequest.ProtoReflect.Descriptor instead.
 func (*ExtendRunRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{35}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ExtendRunRequest) GetRunId() string {
@@ -2432,7 +2728,7 @@ type ExtendRunResponse struct {
 
 func (x *ExtendRunResponse) Reset() {
 	*x = ExtendRunResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[36]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2444,7 +2740,7 @@ func (x *ExtendRunResponse) String() string {
 func (*ExtendRunResponse) ProtoMessage() {}
 
 func (x *ExtendRunResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[36]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2457,7 +2753,7 @@ func (x *ExtendRunResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExtendRunResponse.ProtoReflect.Descriptor instead.
 func (*ExtendRunResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{36}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{40}
 }
 
 // See RunService.DeleteRun.
@@ -2473,7 +2769,7 @@ type DeleteRunRequest struct {
 
 func (x *DeleteRunRequest) Reset() {
 	*x = DeleteRunRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[37]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2485,7 +2781,7 @@ func (x *DeleteRunRequest) String() string {
 func (*DeleteRunRequest) ProtoMessage() {}
 
 func (x *DeleteRunRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[37]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2498,7 +2794,7 @@ func (x *DeleteRunRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteRunRequest.ProtoReflect.Descriptor instead.
 func (*DeleteRunRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{37}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *DeleteRunRequest) GetRunId() string {
@@ -2531,7 +2827,7 @@ type DeleteRunResponse struct {
 
 func (x *DeleteRunResponse) Reset() {
 	*x = DeleteRunResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[38]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2543,7 +2839,7 @@ func (x *DeleteRunResponse) String() string {
 func (*DeleteRunResponse) ProtoMessage() {}
 
 func (x *DeleteRunResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[38]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2556,7 +2852,7 @@ func (x *DeleteRunResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteRunResponse.ProtoReflect.Descriptor instead.
 func (*DeleteRunResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{38}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{42}
 }
 
 // See RunService.ListWorkers.
@@ -2569,7 +2865,7 @@ type ListWorkersRequest struct {
 
 func (x *ListWorkersRequest) Reset() {
 	*x = ListWorkersRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[39]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2581,7 +2877,7 @@ func (x *ListWorkersRequest) String() string {
 func (*ListWorkersRequest) ProtoMessage() {}
 
 func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[39]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2594,7 +2890,7 @@ func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersRequest.ProtoReflect.Descriptor instead.
 func (*ListWorkersRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{39}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *ListWorkersRequest) GetPageToken() string {
@@ -2615,7 +2911,7 @@ type ListWorkersResponse struct {
 
 func (x *ListWorkersResponse) Reset() {
 	*x = ListWorkersResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[40]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2627,7 +2923,7 @@ func (x *ListWorkersResponse) String() string {
 func (*ListWorkersResponse) ProtoMessage() {}
 
 func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[40]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2640,7 +2936,7 @@ func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersResponse.ProtoReflect.Descriptor instead.
 func (*ListWorkersResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{40}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *ListWorkersResponse) GetWorkers() []*WorkerView {
@@ -2671,7 +2967,7 @@ type WorkerView struct {
 
 func (x *WorkerView) Reset() {
 	*x = WorkerView{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[41]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2683,7 +2979,7 @@ func (x *WorkerView) String() string {
 func (*WorkerView) ProtoMessage() {}
 
 func (x *WorkerView) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[41]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2696,7 +2992,7 @@ func (x *WorkerView) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WorkerView.ProtoReflect.Descriptor instead.
 func (*WorkerView) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{41}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *WorkerView) GetId() string {
@@ -2736,7 +3032,7 @@ type GetServerInfoRequest struct {
 
 func (x *GetServerInfoRequest) Reset() {
 	*x = GetServerInfoRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[42]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2748,7 +3044,7 @@ func (x *GetServerInfoRequest) String() string {
 func (*GetServerInfoRequest) ProtoMessage() {}
 
 func (x *GetServerInfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[42]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2761,7 +3057,7 @@ func (x *GetServerInfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetServerInfoRequest.ProtoReflect.Descriptor instead.
 func (*GetServerInfoRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{42}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{46}
 }
 
 // See RunService.GetServerInfo.
@@ -2777,7 +3073,7 @@ type GetServerInfoResponse struct {
 
 func (x *GetServerInfoResponse) Reset() {
 	*x = GetServerInfoResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[43]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2789,7 +3085,7 @@ func (x *GetServerInfoResponse) String() string {
 func (*GetServerInfoResponse) ProtoMessage() {}
 
 func (x *GetServerInfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[43]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2802,7 +3098,7 @@ func (x *GetServerInfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetServerInfoResponse.ProtoReflect.Descriptor instead.
 func (*GetServerInfoResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{43}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *GetServerInfoResponse) GetVersion() string {
@@ -2833,7 +3129,7 @@ type StartRunsResponse_Answer struct {
 
 func (x *StartRunsResponse_Answer) Reset() {
 	*x = StartRunsResponse_Answer{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[44]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2845,7 +3141,7 @@ func (x *StartRunsResponse_Answer) String() string {
 func (*StartRunsResponse_Answer) ProtoMessage() {}
 
 func (x *StartRunsResponse_Answer) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[44]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2914,7 +3210,7 @@ type StartRunsResponse_Refusal struct {
 
 func (x *StartRunsResponse_Refusal) Reset() {
 	*x = StartRunsResponse_Refusal{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[45]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2926,7 +3222,7 @@ func (x *StartRunsResponse_Refusal) String() string {
 func (*StartRunsResponse_Refusal) ProtoMessage() {}
 
 func (x *StartRunsResponse_Refusal) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[45]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2969,7 +3265,7 @@ type GetHistoryResponse_Piece struct {
 
 func (x *GetHistoryResponse_Piece) Reset() {
 	*x = GetHistoryResponse_Piece{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[47]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2981,7 +3277,7 @@ func (x *GetHistoryResponse_Piece) String() string {
 func (*GetHistoryResponse_Piece) ProtoMessage() {}
 
 func (x *GetHistoryResponse_Piece) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[47]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3091,7 +3387,7 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +
 	"\x0ePublishedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01\"\x88\x05\n" +
+	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01\"\x9a\x05\n" +
 	"\x0fListRunsRequest\x121\n" +
 	"\bstatuses\x18\x01 \x03(\x0e2\x15.perdure.v1.RunStatusR\bstatuses\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12?\n" +
@@ -3108,14 +3404,20 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x0ecreated_before\x18\v \x01(\v2\x1a.google.protobuf.TimestampR\rcreatedBefore\x12*\n" +
 	"\x0efailed_handler\x18\f \x01(\tH\x00R\rfailedHandler\x88\x01\x01\x12\x1f\n" +
 	"\vfailed_code\x18\r \x01(\tR\n" +
-	"failedCode\x1a9\n" +
+	"failedCode\x12\x10\n" +
+	"\x03key\x18\x0e \x01(\tR\x03key\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x11\n" +
 	"\x0f_failed_handler\"f\n" +
 	"\x10ListRunsResponse\x12*\n" +
 	"\x04runs\x18\x01 \x03(\v2\x16.perdure.v1.RunSummaryR\x04runs\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"L\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"<\n" +
+	"\x14GetCurrentRunRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\tR\x03key\".\n" +
+	"\x15GetCurrentRunResponse\x12\x15\n" +
+	"\x06run_id\x18\x01 \x01(\tR\x05runId\"L\n" +
 	"\x10GetResultRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12!\n" +
 	"\fwait_seconds\x18\x02 \x01(\x01R\vwaitSeconds\"\xd2\x01\n" +
@@ -3152,7 +3454,21 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\n" +
 	"request_id\x18\x05 \x01(\tR\trequestId\"E\n" +
 	"\x11SignalRunResponse\x120\n" +
-	"\x06result\x18\x01 \x01(\x0e2\x18.perdure.v1.SignalResultR\x06result\"\xc2\x01\n" +
+	"\x06result\x18\x01 \x01(\x0e2\x18.perdure.v1.SignalResultR\x06result\"\xb6\x01\n" +
+	"\x0eCallRunRequest\x12\x15\n" +
+	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12!\n" +
+	"\fpayload_json\x18\x03 \x01(\tR\vpayloadJson\x12#\n" +
+	"\rpayload_hints\x18\x04 \x01(\tR\fpayloadHints\x12\x0e\n" +
+	"\x02id\x18\x05 \x01(\tR\x02id\x12!\n" +
+	"\fwait_seconds\x18\x06 \x01(\x01R\vwaitSeconds\"\x8c\x01\n" +
+	"\x0fCallRunResponse\x12\x1f\n" +
+	"\n" +
+	"reply_json\x18\x01 \x01(\tH\x00R\treplyJson\x12-\n" +
+	"\arefusal\x18\x02 \x01(\v2\x11.perdure.v1.ErrorH\x00R\arefusal\x12\x1f\n" +
+	"\vreply_hints\x18\x03 \x01(\tR\n" +
+	"replyHintsB\b\n" +
+	"\x06answer\"\xc2\x01\n" +
 	"\x13ApproveStageRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05stage\x18\x02 \x01(\tR\x05stage\x12\x0e\n" +
@@ -3249,7 +3565,7 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x19SIGNAL_RESULT_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17SIGNAL_RESULT_DELIVERED\x10\x01\x12\x1a\n" +
 	"\x16SIGNAL_RESULT_BUFFERED\x10\x02\x12\x1b\n" +
-	"\x17SIGNAL_RESULT_DUPLICATE\x10\x032\xb6\f\n" +
+	"\x17SIGNAL_RESULT_DUPLICATE\x10\x032\xd0\r\n" +
 	"\n" +
 	"RunService\x12E\n" +
 	"\bStartRun\x12\x1b.perdure.v1.StartRunRequest\x1a\x1c.perdure.v1.StartRunResponse\x12H\n" +
@@ -3258,11 +3574,13 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\tReadStage\x12\x1c.perdure.v1.ReadStageRequest\x1a\x1d.perdure.v1.ReadStageResponse\x12K\n" +
 	"\n" +
 	"GetHistory\x12\x1d.perdure.v1.GetHistoryRequest\x1a\x1e.perdure.v1.GetHistoryResponse\x12E\n" +
-	"\bListRuns\x12\x1b.perdure.v1.ListRunsRequest\x1a\x1c.perdure.v1.ListRunsResponse\x12H\n" +
+	"\bListRuns\x12\x1b.perdure.v1.ListRunsRequest\x1a\x1c.perdure.v1.ListRunsResponse\x12T\n" +
+	"\rGetCurrentRun\x12 .perdure.v1.GetCurrentRunRequest\x1a!.perdure.v1.GetCurrentRunResponse\x12H\n" +
 	"\tGetResult\x12\x1c.perdure.v1.GetResultRequest\x1a\x1d.perdure.v1.GetResultResponse\x12B\n" +
 	"\aWaitRun\x12\x1a.perdure.v1.WaitRunRequest\x1a\x1b.perdure.v1.WaitRunResponse\x12H\n" +
 	"\tCancelRun\x12\x1c.perdure.v1.CancelRunRequest\x1a\x1d.perdure.v1.CancelRunResponse\x12H\n" +
-	"\tSignalRun\x12\x1c.perdure.v1.SignalRunRequest\x1a\x1d.perdure.v1.SignalRunResponse\x12Q\n" +
+	"\tSignalRun\x12\x1c.perdure.v1.SignalRunRequest\x1a\x1d.perdure.v1.SignalRunResponse\x12B\n" +
+	"\aCallRun\x12\x1a.perdure.v1.CallRunRequest\x1a\x1b.perdure.v1.CallRunResponse\x12Q\n" +
 	"\fApproveStage\x12\x1f.perdure.v1.ApproveStageRequest\x1a .perdure.v1.ApproveStageResponse\x12N\n" +
 	"\vRejectStage\x12\x1e.perdure.v1.RejectStageRequest\x1a\x1f.perdure.v1.RejectStageResponse\x12E\n" +
 	"\bPauseRun\x12\x1b.perdure.v1.PauseRunRequest\x1a\x1c.perdure.v1.PauseRunResponse\x12H\n" +
@@ -3292,7 +3610,7 @@ func file_perdure_v1_run_service_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_run_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_run_service_proto_msgTypes = make([]protoimpl.MessageInfo, 51)
+var file_perdure_v1_run_service_proto_msgTypes = make([]protoimpl.MessageInfo, 55)
 var file_perdure_v1_run_service_proto_goTypes = []any{
 	(SignalResult)(0),                 // 0: perdure.v1.SignalResult
 	(*StartRunRequest)(nil),           // 1: perdure.v1.StartRunRequest
@@ -3308,136 +3626,145 @@ var file_perdure_v1_run_service_proto_goTypes = []any{
 	(*WorkflowHistory)(nil),           // 11: perdure.v1.WorkflowHistory
 	(*ListRunsRequest)(nil),           // 12: perdure.v1.ListRunsRequest
 	(*ListRunsResponse)(nil),          // 13: perdure.v1.ListRunsResponse
-	(*GetResultRequest)(nil),          // 14: perdure.v1.GetResultRequest
-	(*GetResultResponse)(nil),         // 15: perdure.v1.GetResultResponse
-	(*WaitRunRequest)(nil),            // 16: perdure.v1.WaitRunRequest
-	(*WaitRunResponse)(nil),           // 17: perdure.v1.WaitRunResponse
-	(*CancelRunRequest)(nil),          // 18: perdure.v1.CancelRunRequest
-	(*CancelRunResponse)(nil),         // 19: perdure.v1.CancelRunResponse
-	(*SignalRunRequest)(nil),          // 20: perdure.v1.SignalRunRequest
-	(*SignalRunResponse)(nil),         // 21: perdure.v1.SignalRunResponse
-	(*ApproveStageRequest)(nil),       // 22: perdure.v1.ApproveStageRequest
-	(*ApproveStageResponse)(nil),      // 23: perdure.v1.ApproveStageResponse
-	(*RejectStageRequest)(nil),        // 24: perdure.v1.RejectStageRequest
-	(*RejectStageResponse)(nil),       // 25: perdure.v1.RejectStageResponse
-	(*PauseRunRequest)(nil),           // 26: perdure.v1.PauseRunRequest
-	(*PauseRunResponse)(nil),          // 27: perdure.v1.PauseRunResponse
-	(*ResumeRunRequest)(nil),          // 28: perdure.v1.ResumeRunRequest
-	(*ResumeRunResponse)(nil),         // 29: perdure.v1.ResumeRunResponse
-	(*RerunStageRequest)(nil),         // 30: perdure.v1.RerunStageRequest
-	(*RerunStageResponse)(nil),        // 31: perdure.v1.RerunStageResponse
-	(*PreviewRerunRequest)(nil),       // 32: perdure.v1.PreviewRerunRequest
-	(*PreviewRerunResponse)(nil),      // 33: perdure.v1.PreviewRerunResponse
-	(*SkipStageRequest)(nil),          // 34: perdure.v1.SkipStageRequest
-	(*SkipStageResponse)(nil),         // 35: perdure.v1.SkipStageResponse
-	(*ExtendRunRequest)(nil),          // 36: perdure.v1.ExtendRunRequest
-	(*ExtendRunResponse)(nil),         // 37: perdure.v1.ExtendRunResponse
-	(*DeleteRunRequest)(nil),          // 38: perdure.v1.DeleteRunRequest
-	(*DeleteRunResponse)(nil),         // 39: perdure.v1.DeleteRunResponse
-	(*ListWorkersRequest)(nil),        // 40: perdure.v1.ListWorkersRequest
-	(*ListWorkersResponse)(nil),       // 41: perdure.v1.ListWorkersResponse
-	(*WorkerView)(nil),                // 42: perdure.v1.WorkerView
-	(*GetServerInfoRequest)(nil),      // 43: perdure.v1.GetServerInfoRequest
-	(*GetServerInfoResponse)(nil),     // 44: perdure.v1.GetServerInfoResponse
-	(*StartRunsResponse_Answer)(nil),  // 45: perdure.v1.StartRunsResponse.Answer
-	(*StartRunsResponse_Refusal)(nil), // 46: perdure.v1.StartRunsResponse.Refusal
-	nil,                               // 47: perdure.v1.GetRunResponse.ValuesJsonEntry
-	(*GetHistoryResponse_Piece)(nil),  // 48: perdure.v1.GetHistoryResponse.Piece
-	nil,                               // 49: perdure.v1.WorkflowHistory.PatchesEntry
-	nil,                               // 50: perdure.v1.WorkflowHistory.PublishedEntry
-	nil,                               // 51: perdure.v1.ListRunsRequest.LabelsEntry
-	(*Pipeline)(nil),                  // 52: perdure.v1.Pipeline
-	(*RunSummary)(nil),                // 53: perdure.v1.RunSummary
-	(*StageView)(nil),                 // 54: perdure.v1.StageView
-	(*SignalView)(nil),                // 55: perdure.v1.SignalView
-	(StagePart)(0),                    // 56: perdure.v1.StagePart
-	(*Attempt)(nil),                   // 57: perdure.v1.Attempt
-	(StageStatus)(0),                  // 58: perdure.v1.StageStatus
-	(*HistoryRecord)(nil),             // 59: perdure.v1.HistoryRecord
-	(RunStatus)(0),                    // 60: perdure.v1.RunStatus
-	(*timestamppb.Timestamp)(nil),     // 61: google.protobuf.Timestamp
-	(*Error)(nil),                     // 62: perdure.v1.Error
-	(*Stage)(nil),                     // 63: perdure.v1.Stage
+	(*GetCurrentRunRequest)(nil),      // 14: perdure.v1.GetCurrentRunRequest
+	(*GetCurrentRunResponse)(nil),     // 15: perdure.v1.GetCurrentRunResponse
+	(*GetResultRequest)(nil),          // 16: perdure.v1.GetResultRequest
+	(*GetResultResponse)(nil),         // 17: perdure.v1.GetResultResponse
+	(*WaitRunRequest)(nil),            // 18: perdure.v1.WaitRunRequest
+	(*WaitRunResponse)(nil),           // 19: perdure.v1.WaitRunResponse
+	(*CancelRunRequest)(nil),          // 20: perdure.v1.CancelRunRequest
+	(*CancelRunResponse)(nil),         // 21: perdure.v1.CancelRunResponse
+	(*SignalRunRequest)(nil),          // 22: perdure.v1.SignalRunRequest
+	(*SignalRunResponse)(nil),         // 23: perdure.v1.SignalRunResponse
+	(*CallRunRequest)(nil),            // 24: perdure.v1.CallRunRequest
+	(*CallRunResponse)(nil),           // 25: perdure.v1.CallRunResponse
+	(*ApproveStageRequest)(nil),       // 26: perdure.v1.ApproveStageRequest
+	(*ApproveStageResponse)(nil),      // 27: perdure.v1.ApproveStageResponse
+	(*RejectStageRequest)(nil),        // 28: perdure.v1.RejectStageRequest
+	(*RejectStageResponse)(nil),       // 29: perdure.v1.RejectStageResponse
+	(*PauseRunRequest)(nil),           // 30: perdure.v1.PauseRunRequest
+	(*PauseRunResponse)(nil),          // 31: perdure.v1.PauseRunResponse
+	(*ResumeRunRequest)(nil),          // 32: perdure.v1.ResumeRunRequest
+	(*ResumeRunResponse)(nil),         // 33: perdure.v1.ResumeRunResponse
+	(*RerunStageRequest)(nil),         // 34: perdure.v1.RerunStageRequest
+	(*RerunStageResponse)(nil),        // 35: perdure.v1.RerunStageResponse
+	(*PreviewRerunRequest)(nil),       // 36: perdure.v1.PreviewRerunRequest
+	(*PreviewRerunResponse)(nil),      // 37: perdure.v1.PreviewRerunResponse
+	(*SkipStageRequest)(nil),          // 38: perdure.v1.SkipStageRequest
+	(*SkipStageResponse)(nil),         // 39: perdure.v1.SkipStageResponse
+	(*ExtendRunRequest)(nil),          // 40: perdure.v1.ExtendRunRequest
+	(*ExtendRunResponse)(nil),         // 41: perdure.v1.ExtendRunResponse
+	(*DeleteRunRequest)(nil),          // 42: perdure.v1.DeleteRunRequest
+	(*DeleteRunResponse)(nil),         // 43: perdure.v1.DeleteRunResponse
+	(*ListWorkersRequest)(nil),        // 44: perdure.v1.ListWorkersRequest
+	(*ListWorkersResponse)(nil),       // 45: perdure.v1.ListWorkersResponse
+	(*WorkerView)(nil),                // 46: perdure.v1.WorkerView
+	(*GetServerInfoRequest)(nil),      // 47: perdure.v1.GetServerInfoRequest
+	(*GetServerInfoResponse)(nil),     // 48: perdure.v1.GetServerInfoResponse
+	(*StartRunsResponse_Answer)(nil),  // 49: perdure.v1.StartRunsResponse.Answer
+	(*StartRunsResponse_Refusal)(nil), // 50: perdure.v1.StartRunsResponse.Refusal
+	nil,                               // 51: perdure.v1.GetRunResponse.ValuesJsonEntry
+	(*GetHistoryResponse_Piece)(nil),  // 52: perdure.v1.GetHistoryResponse.Piece
+	nil,                               // 53: perdure.v1.WorkflowHistory.PatchesEntry
+	nil,                               // 54: perdure.v1.WorkflowHistory.PublishedEntry
+	nil,                               // 55: perdure.v1.ListRunsRequest.LabelsEntry
+	(*Pipeline)(nil),                  // 56: perdure.v1.Pipeline
+	(*RunSummary)(nil),                // 57: perdure.v1.RunSummary
+	(*StageView)(nil),                 // 58: perdure.v1.StageView
+	(*SignalView)(nil),                // 59: perdure.v1.SignalView
+	(StagePart)(0),                    // 60: perdure.v1.StagePart
+	(*Attempt)(nil),                   // 61: perdure.v1.Attempt
+	(StageStatus)(0),                  // 62: perdure.v1.StageStatus
+	(*HistoryRecord)(nil),             // 63: perdure.v1.HistoryRecord
+	(RunStatus)(0),                    // 64: perdure.v1.RunStatus
+	(*timestamppb.Timestamp)(nil),     // 65: google.protobuf.Timestamp
+	(*Error)(nil),                     // 66: perdure.v1.Error
+	(*Stage)(nil),                     // 67: perdure.v1.Stage
 }
 var file_perdure_v1_run_service_proto_depIdxs = []int32{
-	52, // 0: perdure.v1.StartRunRequest.pipeline:type_name -> perdure.v1.Pipeline
+	56, // 0: perdure.v1.StartRunRequest.pipeline:type_name -> perdure.v1.Pipeline
 	1,  // 1: perdure.v1.StartRunsRequest.requests:type_name -> perdure.v1.StartRunRequest
-	45, // 2: perdure.v1.StartRunsResponse.answers:type_name -> perdure.v1.StartRunsResponse.Answer
-	53, // 3: perdure.v1.GetRunResponse.run:type_name -> perdure.v1.RunSummary
-	47, // 4: perdure.v1.GetRunResponse.values_json:type_name -> perdure.v1.GetRunResponse.ValuesJsonEntry
-	54, // 5: perdure.v1.GetRunResponse.stages:type_name -> perdure.v1.StageView
-	55, // 6: perdure.v1.GetRunResponse.unread_signals:type_name -> perdure.v1.SignalView
-	56, // 7: perdure.v1.ReadStageRequest.part:type_name -> perdure.v1.StagePart
-	57, // 8: perdure.v1.ReadStageResponse.attempts:type_name -> perdure.v1.Attempt
-	48, // 9: perdure.v1.GetHistoryResponse.pieces:type_name -> perdure.v1.GetHistoryResponse.Piece
-	58, // 10: perdure.v1.WorkflowHistory.status:type_name -> perdure.v1.StageStatus
-	49, // 11: perdure.v1.WorkflowHistory.patches:type_name -> perdure.v1.WorkflowHistory.PatchesEntry
-	59, // 12: perdure.v1.WorkflowHistory.records:type_name -> perdure.v1.HistoryRecord
-	50, // 13: perdure.v1.WorkflowHistory.published:type_name -> perdure.v1.WorkflowHistory.PublishedEntry
-	60, // 14: perdure.v1.ListRunsRequest.statuses:type_name -> perdure.v1.RunStatus
-	51, // 15: perdure.v1.ListRunsRequest.labels:type_name -> perdure.v1.ListRunsRequest.LabelsEntry
-	61, // 16: perdure.v1.ListRunsRequest.created_after:type_name -> google.protobuf.Timestamp
-	61, // 17: perdure.v1.ListRunsRequest.created_before:type_name -> google.protobuf.Timestamp
-	53, // 18: perdure.v1.ListRunsResponse.runs:type_name -> perdure.v1.RunSummary
-	60, // 19: perdure.v1.GetResultResponse.status:type_name -> perdure.v1.RunStatus
-	62, // 20: perdure.v1.GetResultResponse.error:type_name -> perdure.v1.Error
-	60, // 21: perdure.v1.WaitRunResponse.status:type_name -> perdure.v1.RunStatus
-	60, // 22: perdure.v1.CancelRunResponse.status:type_name -> perdure.v1.RunStatus
+	49, // 2: perdure.v1.StartRunsResponse.answers:type_name -> perdure.v1.StartRunsResponse.Answer
+	57, // 3: perdure.v1.GetRunResponse.run:type_name -> perdure.v1.RunSummary
+	51, // 4: perdure.v1.GetRunResponse.values_json:type_name -> perdure.v1.GetRunResponse.ValuesJsonEntry
+	58, // 5: perdure.v1.GetRunResponse.stages:type_name -> perdure.v1.StageView
+	59, // 6: perdure.v1.GetRunResponse.unread_signals:type_name -> perdure.v1.SignalView
+	60, // 7: perdure.v1.ReadStageRequest.part:type_name -> perdure.v1.StagePart
+	61, // 8: perdure.v1.ReadStageResponse.attempts:type_name -> perdure.v1.Attempt
+	52, // 9: perdure.v1.GetHistoryResponse.pieces:type_name -> perdure.v1.GetHistoryResponse.Piece
+	62, // 10: perdure.v1.WorkflowHistory.status:type_name -> perdure.v1.StageStatus
+	53, // 11: perdure.v1.WorkflowHistory.patches:type_name -> perdure.v1.WorkflowHistory.PatchesEntry
+	63, // 12: perdure.v1.WorkflowHistory.records:type_name -> perdure.v1.HistoryRecord
+	54, // 13: perdure.v1.WorkflowHistory.published:type_name -> perdure.v1.WorkflowHistory.PublishedEntry
+	64, // 14: perdure.v1.ListRunsRequest.statuses:type_name -> perdure.v1.RunStatus
+	55, // 15: perdure.v1.ListRunsRequest.labels:type_name -> perdure.v1.ListRunsRequest.LabelsEntry
+	65, // 16: perdure.v1.ListRunsRequest.created_after:type_name -> google.protobuf.Timestamp
+	65, // 17: perdure.v1.ListRunsRequest.created_before:type_name -> google.protobuf.Timestamp
+	57, // 18: perdure.v1.ListRunsResponse.runs:type_name -> perdure.v1.RunSummary
+	64, // 19: perdure.v1.GetResultResponse.status:type_name -> perdure.v1.RunStatus
+	66, // 20: perdure.v1.GetResultResponse.error:type_name -> perdure.v1.Error
+	64, // 21: perdure.v1.WaitRunResponse.status:type_name -> perdure.v1.RunStatus
+	64, // 22: perdure.v1.CancelRunResponse.status:type_name -> perdure.v1.RunStatus
 	0,  // 23: perdure.v1.SignalRunResponse.result:type_name -> perdure.v1.SignalResult
-	61, // 24: perdure.v1.ApproveStageRequest.began_at:type_name -> google.protobuf.Timestamp
-	61, // 25: perdure.v1.RejectStageRequest.began_at:type_name -> google.protobuf.Timestamp
-	63, // 26: perdure.v1.ExtendRunRequest.stages:type_name -> perdure.v1.Stage
-	42, // 27: perdure.v1.ListWorkersResponse.workers:type_name -> perdure.v1.WorkerView
-	61, // 28: perdure.v1.WorkerView.last_seen_at:type_name -> google.protobuf.Timestamp
-	2,  // 29: perdure.v1.StartRunsResponse.Answer.started:type_name -> perdure.v1.StartRunResponse
-	46, // 30: perdure.v1.StartRunsResponse.Answer.refused:type_name -> perdure.v1.StartRunsResponse.Refusal
-	1,  // 31: perdure.v1.RunService.StartRun:input_type -> perdure.v1.StartRunRequest
-	3,  // 32: perdure.v1.RunService.StartRuns:input_type -> perdure.v1.StartRunsRequest
-	5,  // 33: perdure.v1.RunService.GetRun:input_type -> perdure.v1.GetRunRequest
-	7,  // 34: perdure.v1.RunService.ReadStage:input_type -> perdure.v1.ReadStageRequest
-	9,  // 35: perdure.v1.RunService.GetHistory:input_type -> perdure.v1.GetHistoryRequest
-	12, // 36: perdure.v1.RunService.ListRuns:input_type -> perdure.v1.ListRunsRequest
-	14, // 37: perdure.v1.RunService.GetResult:input_type -> perdure.v1.GetResultRequest
-	16, // 38: perdure.v1.RunService.WaitRun:input_type -> perdure.v1.WaitRunRequest
-	18, // 39: perdure.v1.RunService.CancelRun:input_type -> perdure.v1.CancelRunRequest
-	20, // 40: perdure.v1.RunService.SignalRun:input_type -> perdure.v1.SignalRunRequest
-	22, // 41: perdure.v1.RunService.ApproveStage:input_type -> perdure.v1.ApproveStageRequest
-	24, // 42: perdure.v1.RunService.RejectStage:input_type -> perdure.v1.RejectStageRequest
-	26, // 43: perdure.v1.RunService.PauseRun:input_type -> perdure.v1.PauseRunRequest
-	28, // 44: perdure.v1.RunService.ResumeRun:input_type -> perdure.v1.ResumeRunRequest
-	30, // 45: perdure.v1.RunService.RerunStage:input_type -> perdure.v1.RerunStageRequest
-	32, // 46: perdure.v1.RunService.PreviewRerun:input_type -> perdure.v1.PreviewRerunRequest
-	34, // 47: perdure.v1.RunService.SkipStage:input_type -> perdure.v1.SkipStageRequest
-	36, // 48: perdure.v1.RunService.ExtendRun:input_type -> perdure.v1.ExtendRunRequest
-	38, // 49: perdure.v1.RunService.DeleteRun:input_type -> perdure.v1.DeleteRunRequest
-	40, // 50: perdure.v1.RunService.ListWorkers:input_type -> perdure.v1.ListWorkersRequest
-	43, // 51: perdure.v1.RunService.GetServerInfo:input_type -> perdure.v1.GetServerInfoRequest
-	2,  // 52: perdure.v1.RunService.StartRun:output_type -> perdure.v1.StartRunResponse
-	4,  // 53: perdure.v1.RunService.StartRuns:output_type -> perdure.v1.StartRunsResponse
-	6,  // 54: perdure.v1.RunService.GetRun:output_type -> perdure.v1.GetRunResponse
-	8,  // 55: perdure.v1.RunService.ReadStage:output_type -> perdure.v1.ReadStageResponse
-	10, // 56: perdure.v1.RunService.GetHistory:output_type -> perdure.v1.GetHistoryResponse
-	13, // 57: perdure.v1.RunService.ListRuns:output_type -> perdure.v1.ListRunsResponse
-	15, // 58: perdure.v1.RunService.GetResult:output_type -> perdure.v1.GetResultResponse
-	17, // 59: perdure.v1.RunService.WaitRun:output_type -> perdure.v1.WaitRunResponse
-	19, // 60: perdure.v1.RunService.CancelRun:output_type -> perdure.v1.CancelRunResponse
-	21, // 61: perdure.v1.RunService.SignalRun:output_type -> perdure.v1.SignalRunResponse
-	23, // 62: perdure.v1.RunService.ApproveStage:output_type -> perdure.v1.ApproveStageResponse
-	25, // 63: perdure.v1.RunService.RejectStage:output_type -> perdure.v1.RejectStageResponse
-	27, // 64: perdure.v1.RunService.PauseRun:output_type -> perdure.v1.PauseRunResponse
-	29, // 65: perdure.v1.RunService.ResumeRun:output_type -> perdure.v1.ResumeRunResponse
-	31, // 66: perdure.v1.RunService.RerunStage:output_type -> perdure.v1.RerunStageResponse
-	33, // 67: perdure.v1.RunService.PreviewRerun:output_type -> perdure.v1.PreviewRerunResponse
-	35, // 68: perdure.v1.RunService.SkipStage:output_type -> perdure.v1.SkipStageResponse
-	37, // 69: perdure.v1.RunService.ExtendRun:output_type -> perdure.v1.ExtendRunResponse
-	39, // 70: perdure.v1.RunService.DeleteRun:output_type -> perdure.v1.DeleteRunResponse
-	41, // 71: perdure.v1.RunService.ListWorkers:output_type -> perdure.v1.ListWorkersResponse
-	44, // 72: perdure.v1.RunService.GetServerInfo:output_type -> perdure.v1.GetServerInfoResponse
-	52, // [52:73] is the sub-list for method output_type
-	31, // [31:52] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	66, // 24: perdure.v1.CallRunResponse.refusal:type_name -> perdure.v1.Error
+	65, // 25: perdure.v1.ApproveStageRequest.began_at:type_name -> google.protobuf.Timestamp
+	65, // 26: perdure.v1.RejectStageRequest.began_at:type_name -> google.protobuf.Timestamp
+	67, // 27: perdure.v1.ExtendRunRequest.stages:type_name -> perdure.v1.Stage
+	46, // 28: perdure.v1.ListWorkersResponse.workers:type_name -> perdure.v1.WorkerView
+	65, // 29: perdure.v1.WorkerView.last_seen_at:type_name -> google.protobuf.Timestamp
+	2,  // 30: perdure.v1.StartRunsResponse.Answer.started:type_name -> perdure.v1.StartRunResponse
+	50, // 31: perdure.v1.StartRunsResponse.Answer.refused:type_name -> perdure.v1.StartRunsResponse.Refusal
+	1,  // 32: perdure.v1.RunService.StartRun:input_type -> perdure.v1.StartRunRequest
+	3,  // 33: perdure.v1.RunService.StartRuns:input_type -> perdure.v1.StartRunsRequest
+	5,  // 34: perdure.v1.RunService.GetRun:input_type -> perdure.v1.GetRunRequest
+	7,  // 35: perdure.v1.RunService.ReadStage:input_type -> perdure.v1.ReadStageRequest
+	9,  // 36: perdure.v1.RunService.GetHistory:input_type -> perdure.v1.GetHistoryRequest
+	12, // 37: perdure.v1.RunService.ListRuns:input_type -> perdure.v1.ListRunsRequest
+	14, // 38: perdure.v1.RunService.GetCurrentRun:input_type -> perdure.v1.GetCurrentRunRequest
+	16, // 39: perdure.v1.RunService.GetResult:input_type -> perdure.v1.GetResultRequest
+	18, // 40: perdure.v1.RunService.WaitRun:input_type -> perdure.v1.WaitRunRequest
+	20, // 41: perdure.v1.RunService.CancelRun:input_type -> perdure.v1.CancelRunRequest
+	22, // 42: perdure.v1.RunService.SignalRun:input_type -> perdure.v1.SignalRunRequest
+	24, // 43: perdure.v1.RunService.CallRun:input_type -> perdure.v1.CallRunRequest
+	26, // 44: perdure.v1.RunService.ApproveStage:input_type -> perdure.v1.ApproveStageRequest
+	28, // 45: perdure.v1.RunService.RejectStage:input_type -> perdure.v1.RejectStageRequest
+	30, // 46: perdure.v1.RunService.PauseRun:input_type -> perdure.v1.PauseRunRequest
+	32, // 47: perdure.v1.RunService.ResumeRun:input_type -> perdure.v1.ResumeRunRequest
+	34, // 48: perdure.v1.RunService.RerunStage:input_type -> perdure.v1.RerunStageRequest
+	36, // 49: perdure.v1.RunService.PreviewRerun:input_type -> perdure.v1.PreviewRerunRequest
+	38, // 50: perdure.v1.RunService.SkipStage:input_type -> perdure.v1.SkipStageRequest
+	40, // 51: perdure.v1.RunService.ExtendRun:input_type -> perdure.v1.ExtendRunRequest
+	42, // 52: perdure.v1.RunService.DeleteRun:input_type -> perdure.v1.DeleteRunRequest
+	44, // 53: perdure.v1.RunService.ListWorkers:input_type -> perdure.v1.ListWorkersRequest
+	47, // 54: perdure.v1.RunService.GetServerInfo:input_type -> perdure.v1.GetServerInfoRequest
+	2,  // 55: perdure.v1.RunService.StartRun:output_type -> perdure.v1.StartRunResponse
+	4,  // 56: perdure.v1.RunService.StartRuns:output_type -> perdure.v1.StartRunsResponse
+	6,  // 57: perdure.v1.RunService.GetRun:output_type -> perdure.v1.GetRunResponse
+	8,  // 58: perdure.v1.RunService.ReadStage:output_type -> perdure.v1.ReadStageResponse
+	10, // 59: perdure.v1.RunService.GetHistory:output_type -> perdure.v1.GetHistoryResponse
+	13, // 60: perdure.v1.RunService.ListRuns:output_type -> perdure.v1.ListRunsResponse
+	15, // 61: perdure.v1.RunService.GetCurrentRun:output_type -> perdure.v1.GetCurrentRunResponse
+	17, // 62: perdure.v1.RunService.GetResult:output_type -> perdure.v1.GetResultResponse
+	19, // 63: perdure.v1.RunService.WaitRun:output_type -> perdure.v1.WaitRunResponse
+	21, // 64: perdure.v1.RunService.CancelRun:output_type -> perdure.v1.CancelRunResponse
+	23, // 65: perdure.v1.RunService.SignalRun:output_type -> perdure.v1.SignalRunResponse
+	25, // 66: perdure.v1.RunService.CallRun:output_type -> perdure.v1.CallRunResponse
+	27, // 67: perdure.v1.RunService.ApproveStage:output_type -> perdure.v1.ApproveStageResponse
+	29, // 68: perdure.v1.RunService.RejectStage:output_type -> perdure.v1.RejectStageResponse
+	31, // 69: perdure.v1.RunService.PauseRun:output_type -> perdure.v1.PauseRunResponse
+	33, // 70: perdure.v1.RunService.ResumeRun:output_type -> perdure.v1.ResumeRunResponse
+	35, // 71: perdure.v1.RunService.RerunStage:output_type -> perdure.v1.RerunStageResponse
+	37, // 72: perdure.v1.RunService.PreviewRerun:output_type -> perdure.v1.PreviewRerunResponse
+	39, // 73: perdure.v1.RunService.SkipStage:output_type -> perdure.v1.SkipStageResponse
+	41, // 74: perdure.v1.RunService.ExtendRun:output_type -> perdure.v1.ExtendRunResponse
+	43, // 75: perdure.v1.RunService.DeleteRun:output_type -> perdure.v1.DeleteRunResponse
+	45, // 76: perdure.v1.RunService.ListWorkers:output_type -> perdure.v1.ListWorkersResponse
+	48, // 77: perdure.v1.RunService.GetServerInfo:output_type -> perdure.v1.GetServerInfoResponse
+	55, // [55:78] is the sub-list for method output_type
+	32, // [32:55] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_run_service_proto_init() }
@@ -3449,13 +3776,17 @@ func file_perdure_v1_run_service_proto_init() {
 	file_perdure_v1_run_proto_init()
 	file_perdure_v1_workflow_proto_init()
 	file_perdure_v1_run_service_proto_msgTypes[11].OneofWrappers = []any{}
-	file_perdure_v1_run_service_proto_msgTypes[15].OneofWrappers = []any{}
 	file_perdure_v1_run_service_proto_msgTypes[17].OneofWrappers = []any{}
-	file_perdure_v1_run_service_proto_msgTypes[27].OneofWrappers = []any{}
-	file_perdure_v1_run_service_proto_msgTypes[29].OneofWrappers = []any{}
+	file_perdure_v1_run_service_proto_msgTypes[19].OneofWrappers = []any{}
+	file_perdure_v1_run_service_proto_msgTypes[24].OneofWrappers = []any{
+		(*CallRunResponse_ReplyJson)(nil),
+		(*CallRunResponse_Refusal)(nil),
+	}
+	file_perdure_v1_run_service_proto_msgTypes[31].OneofWrappers = []any{}
 	file_perdure_v1_run_service_proto_msgTypes[33].OneofWrappers = []any{}
 	file_perdure_v1_run_service_proto_msgTypes[37].OneofWrappers = []any{}
-	file_perdure_v1_run_service_proto_msgTypes[44].OneofWrappers = []any{
+	file_perdure_v1_run_service_proto_msgTypes[41].OneofWrappers = []any{}
+	file_perdure_v1_run_service_proto_msgTypes[48].OneofWrappers = []any{
 		(*StartRunsResponse_Answer_Started)(nil),
 		(*StartRunsResponse_Answer_Refused)(nil),
 	}
@@ -3465,7 +3796,7 @@ func file_perdure_v1_run_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_run_service_proto_rawDesc), len(file_perdure_v1_run_service_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   51,
+			NumMessages:   55,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -25,10 +25,12 @@ const (
 	RunService_ReadStage_FullMethodName     = "/perdure.v1.RunService/ReadStage"
 	RunService_GetHistory_FullMethodName    = "/perdure.v1.RunService/GetHistory"
 	RunService_ListRuns_FullMethodName      = "/perdure.v1.RunService/ListRuns"
+	RunService_GetCurrentRun_FullMethodName = "/perdure.v1.RunService/GetCurrentRun"
 	RunService_GetResult_FullMethodName     = "/perdure.v1.RunService/GetResult"
 	RunService_WaitRun_FullMethodName       = "/perdure.v1.RunService/WaitRun"
 	RunService_CancelRun_FullMethodName     = "/perdure.v1.RunService/CancelRun"
 	RunService_SignalRun_FullMethodName     = "/perdure.v1.RunService/SignalRun"
+	RunService_CallRun_FullMethodName       = "/perdure.v1.RunService/CallRun"
 	RunService_ApproveStage_FullMethodName  = "/perdure.v1.RunService/ApproveStage"
 	RunService_RejectStage_FullMethodName   = "/perdure.v1.RunService/RejectStage"
 	RunService_PauseRun_FullMethodName      = "/perdure.v1.RunService/PauseRun"
@@ -59,6 +61,7 @@ type RunServiceClient interface {
 	//
 	// INVALID_ARGUMENT: nothing was stored. The message names the stage and the field at fault.
 	// ALREADY_EXISTS: the idempotency key belongs to a run that was started with a different pipeline.
+	// FAILED_PRECONDITION: the pipeline's key has an open run, or its queue is full. See `Pipeline.key`.
 	// RESOURCE_EXHAUSTED: the server is overloaded. Repeat the call after a pause.
 	StartRun(ctx context.Context, in *StartRunRequest, opts ...grpc.CallOption) (*StartRunResponse, error)
 	// Starts several runs in one call. Each start succeeds or is refused independently of the others.
@@ -78,6 +81,8 @@ type RunServiceClient interface {
 	GetHistory(ctx context.Context, in *GetHistoryRequest, opts ...grpc.CallOption) (*GetHistoryResponse, error)
 	// Lists the runs that match every filter that is set, newest first.
 	ListRuns(ctx context.Context, in *ListRunsRequest, opts ...grpc.CallOption) (*ListRunsResponse, error)
+	// Finds the open run that has a key.
+	GetCurrentRun(ctx context.Context, in *GetCurrentRunRequest, opts ...grpc.CallOption) (*GetCurrentRunResponse, error)
 	// Returns a run's result, without masking secrets. The call can wait for the run to end.
 	GetResult(ctx context.Context, in *GetResultRequest, opts ...grpc.CallOption) (*GetResultResponse, error)
 	// Waits for a run to end, or to change. To watch a run, alternate between this call and GetRun.
@@ -94,6 +99,13 @@ type RunServiceClient interface {
 	//
 	// FAILED_PRECONDITION: the run has ended, or already has 100,000 unread signals.
 	SignalRun(ctx context.Context, in *SignalRunRequest, opts ...grpc.CallOption) (*SignalRunResponse, error)
+	// Sends a call, which is a signal that gets exactly one answer, and waits for that answer. The call is
+	// stored whether or not the answer comes in time. The answer's secrets are not masked.
+	//
+	// INVALID_ARGUMENT: the payload does not fit the type that the workflow expects.
+	// FAILED_PRECONDITION: the run has ended, or its workflow continued as new, without answering. Or the run
+	// already has 100,000 unread signals or unanswered calls.
+	CallRun(ctx context.Context, in *CallRunRequest, opts ...grpc.CallOption) (*CallRunResponse, error)
 	// Completes a stage that waits for approval. Approving the stage again changes nothing.
 	//
 	// FAILED_PRECONDITION: the stage was rejected, or is not waiting for approval.
@@ -207,6 +219,16 @@ func (c *runServiceClient) ListRuns(ctx context.Context, in *ListRunsRequest, op
 	return out, nil
 }
 
+func (c *runServiceClient) GetCurrentRun(ctx context.Context, in *GetCurrentRunRequest, opts ...grpc.CallOption) (*GetCurrentRunResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetCurrentRunResponse)
+	err := c.cc.Invoke(ctx, RunService_GetCurrentRun_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *runServiceClient) GetResult(ctx context.Context, in *GetResultRequest, opts ...grpc.CallOption) (*GetResultResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetResultResponse)
@@ -241,6 +263,16 @@ func (c *runServiceClient) SignalRun(ctx context.Context, in *SignalRunRequest, 
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(SignalRunResponse)
 	err := c.cc.Invoke(ctx, RunService_SignalRun_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *runServiceClient) CallRun(ctx context.Context, in *CallRunRequest, opts ...grpc.CallOption) (*CallRunResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CallRunResponse)
+	err := c.cc.Invoke(ctx, RunService_CallRun_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -374,6 +406,7 @@ type RunServiceServer interface {
 	//
 	// INVALID_ARGUMENT: nothing was stored. The message names the stage and the field at fault.
 	// ALREADY_EXISTS: the idempotency key belongs to a run that was started with a different pipeline.
+	// FAILED_PRECONDITION: the pipeline's key has an open run, or its queue is full. See `Pipeline.key`.
 	// RESOURCE_EXHAUSTED: the server is overloaded. Repeat the call after a pause.
 	StartRun(context.Context, *StartRunRequest) (*StartRunResponse, error)
 	// Starts several runs in one call. Each start succeeds or is refused independently of the others.
@@ -393,6 +426,8 @@ type RunServiceServer interface {
 	GetHistory(context.Context, *GetHistoryRequest) (*GetHistoryResponse, error)
 	// Lists the runs that match every filter that is set, newest first.
 	ListRuns(context.Context, *ListRunsRequest) (*ListRunsResponse, error)
+	// Finds the open run that has a key.
+	GetCurrentRun(context.Context, *GetCurrentRunRequest) (*GetCurrentRunResponse, error)
 	// Returns a run's result, without masking secrets. The call can wait for the run to end.
 	GetResult(context.Context, *GetResultRequest) (*GetResultResponse, error)
 	// Waits for a run to end, or to change. To watch a run, alternate between this call and GetRun.
@@ -409,6 +444,13 @@ type RunServiceServer interface {
 	//
 	// FAILED_PRECONDITION: the run has ended, or already has 100,000 unread signals.
 	SignalRun(context.Context, *SignalRunRequest) (*SignalRunResponse, error)
+	// Sends a call, which is a signal that gets exactly one answer, and waits for that answer. The call is
+	// stored whether or not the answer comes in time. The answer's secrets are not masked.
+	//
+	// INVALID_ARGUMENT: the payload does not fit the type that the workflow expects.
+	// FAILED_PRECONDITION: the run has ended, or its workflow continued as new, without answering. Or the run
+	// already has 100,000 unread signals or unanswered calls.
+	CallRun(context.Context, *CallRunRequest) (*CallRunResponse, error)
 	// Completes a stage that waits for approval. Approving the stage again changes nothing.
 	//
 	// FAILED_PRECONDITION: the stage was rejected, or is not waiting for approval.
@@ -480,6 +522,9 @@ func (UnimplementedRunServiceServer) GetHistory(context.Context, *GetHistoryRequ
 func (UnimplementedRunServiceServer) ListRuns(context.Context, *ListRunsRequest) (*ListRunsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListRuns not implemented")
 }
+func (UnimplementedRunServiceServer) GetCurrentRun(context.Context, *GetCurrentRunRequest) (*GetCurrentRunResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetCurrentRun not implemented")
+}
 func (UnimplementedRunServiceServer) GetResult(context.Context, *GetResultRequest) (*GetResultResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetResult not implemented")
 }
@@ -491,6 +536,9 @@ func (UnimplementedRunServiceServer) CancelRun(context.Context, *CancelRunReques
 }
 func (UnimplementedRunServiceServer) SignalRun(context.Context, *SignalRunRequest) (*SignalRunResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method SignalRun not implemented")
+}
+func (UnimplementedRunServiceServer) CallRun(context.Context, *CallRunRequest) (*CallRunResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CallRun not implemented")
 }
 func (UnimplementedRunServiceServer) ApproveStage(context.Context, *ApproveStageRequest) (*ApproveStageResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ApproveStage not implemented")
@@ -654,6 +702,24 @@ func _RunService_ListRuns_Handler(srv interface{}, ctx context.Context, dec func
 	return interceptor(ctx, in, info, handler)
 }
 
+func _RunService_GetCurrentRun_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetCurrentRunRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RunServiceServer).GetCurrentRun(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: RunService_GetCurrentRun_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RunServiceServer).GetCurrentRun(ctx, req.(*GetCurrentRunRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _RunService_GetResult_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetResultRequest)
 	if err := dec(in); err != nil {
@@ -722,6 +788,24 @@ func _RunService_SignalRun_Handler(srv interface{}, ctx context.Context, dec fun
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(RunServiceServer).SignalRun(ctx, req.(*SignalRunRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _RunService_CallRun_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CallRunRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RunServiceServer).CallRun(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: RunService_CallRun_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RunServiceServer).CallRun(ctx, req.(*CallRunRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -956,6 +1040,10 @@ var RunService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _RunService_ListRuns_Handler,
 		},
 		{
+			MethodName: "GetCurrentRun",
+			Handler:    _RunService_GetCurrentRun_Handler,
+		},
+		{
 			MethodName: "GetResult",
 			Handler:    _RunService_GetResult_Handler,
 		},
@@ -970,6 +1058,10 @@ var RunService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "SignalRun",
 			Handler:    _RunService_SignalRun_Handler,
+		},
+		{
+			MethodName: "CallRun",
+			Handler:    _RunService_CallRun_Handler,
 		},
 		{
 			MethodName: "ApproveStage",

@@ -1645,8 +1645,16 @@ type TurnResult struct {
 	// JSON keys that had no field, and fields that had no key. If a replay finds different unmatched
 	// names, the worker can tell that a field has been renamed since this turn. At most 4,096.
 	UnmatchedNames []uint32 `protobuf:"fixed32,20,rep,packed,name=unmatched_names,json=unmatchedNames,proto3" json:"unmatched_names,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// The answers that the code has given to calls in this turn.
+	Answers []*CallAnswer `protobuf:"bytes,21,rep,name=answers,proto3" json:"answers,omitempty"`
+	// The run's labels that the code has set in this turn, and the keys of those that it has deleted. Lists of
+	// runs use the changed labels, but policies keep to the labels that the run was started with.
+	Labels        map[string]string `protobuf:"bytes,22,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	DeletedLabels []string          `protobuf:"bytes,23,rep,name=deleted_labels,json=deletedLabels,proto3" json:"deleted_labels,omitempty"`
+	// Set with `output_json` if the workflow is a call of an entity.
+	Entity        *EntityUpdate `protobuf:"bytes,24,opt,name=entity,proto3" json:"entity,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *TurnResult) Reset() {
@@ -1836,6 +1844,34 @@ func (x *TurnResult) GetUnmatchedNames() []uint32 {
 	return nil
 }
 
+func (x *TurnResult) GetAnswers() []*CallAnswer {
+	if x != nil {
+		return x.Answers
+	}
+	return nil
+}
+
+func (x *TurnResult) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *TurnResult) GetDeletedLabels() []string {
+	if x != nil {
+		return x.DeletedLabels
+	}
+	return nil
+}
+
+func (x *TurnResult) GetEntity() *EntityUpdate {
+	if x != nil {
+		return x.Entity
+	}
+	return nil
+}
+
 type isTurnResult_End interface {
 	isTurnResult_End()
 }
@@ -1875,6 +1911,107 @@ func (*TurnResult_ContinueInputJson) isTurnResult_End() {}
 
 func (*TurnResult_Stalled) isTurnResult_End() {}
 
+// A workflow's answer to a call. The server ignores it if the call has an answer already.
+type CallAnswer struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The step number of the wait that took the call.
+	Step int32 `protobuf:"varint,1,opt,name=step,proto3" json:"step,omitempty"`
+	// Types that are valid to be assigned to Answer:
+	//
+	//	*CallAnswer_ReplyJson
+	//	*CallAnswer_Refusal
+	Answer isCallAnswer_Answer `protobuf_oneof:"answer"`
+	// The hints that go with `reply_json`.
+	ReplyHints    string `protobuf:"bytes,4,opt,name=reply_hints,json=replyHints,proto3" json:"reply_hints,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CallAnswer) Reset() {
+	*x = CallAnswer{}
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CallAnswer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CallAnswer) ProtoMessage() {}
+
+func (x *CallAnswer) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CallAnswer.ProtoReflect.Descriptor instead.
+func (*CallAnswer) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *CallAnswer) GetStep() int32 {
+	if x != nil {
+		return x.Step
+	}
+	return 0
+}
+
+func (x *CallAnswer) GetAnswer() isCallAnswer_Answer {
+	if x != nil {
+		return x.Answer
+	}
+	return nil
+}
+
+func (x *CallAnswer) GetReplyJson() string {
+	if x != nil {
+		if x, ok := x.Answer.(*CallAnswer_ReplyJson); ok {
+			return x.ReplyJson
+		}
+	}
+	return ""
+}
+
+func (x *CallAnswer) GetRefusal() *Failure {
+	if x != nil {
+		if x, ok := x.Answer.(*CallAnswer_Refusal); ok {
+			return x.Refusal
+		}
+	}
+	return nil
+}
+
+func (x *CallAnswer) GetReplyHints() string {
+	if x != nil {
+		return x.ReplyHints
+	}
+	return ""
+}
+
+type isCallAnswer_Answer interface {
+	isCallAnswer_Answer()
+}
+
+type CallAnswer_ReplyJson struct {
+	ReplyJson string `protobuf:"bytes,2,opt,name=reply_json,json=replyJson,proto3,oneof"`
+}
+
+type CallAnswer_Refusal struct {
+	Refusal *Failure `protobuf:"bytes,3,opt,name=refusal,proto3,oneof"`
+}
+
+func (*CallAnswer_ReplyJson) isCallAnswer_Answer() {}
+
+func (*CallAnswer_Refusal) isCallAnswer_Answer() {}
+
 // The worker hands the stage back unfinished. The stage is ready again at once, and the attempt counts
 // neither as a retry nor as a lost lease.
 type Released struct {
@@ -1885,7 +2022,7 @@ type Released struct {
 
 func (x *Released) Reset() {
 	*x = Released{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1897,7 +2034,7 @@ func (x *Released) String() string {
 func (*Released) ProtoMessage() {}
 
 func (x *Released) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1910,7 +2047,7 @@ func (x *Released) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Released.ProtoReflect.Descriptor instead.
 func (*Released) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{17}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{18}
 }
 
 // Changes to a run's context. Send only the keys that the handler changed, because an unchanged key
@@ -1932,7 +2069,7 @@ type ContextPatch struct {
 
 func (x *ContextPatch) Reset() {
 	*x = ContextPatch{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1944,7 +2081,7 @@ func (x *ContextPatch) String() string {
 func (*ContextPatch) ProtoMessage() {}
 
 func (x *ContextPatch) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1957,7 +2094,7 @@ func (x *ContextPatch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContextPatch.ProtoReflect.Descriptor instead.
 func (*ContextPatch) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{18}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ContextPatch) GetValuesJson() map[string]string {
@@ -2002,7 +2139,7 @@ type ReportResultsResponse struct {
 
 func (x *ReportResultsResponse) Reset() {
 	*x = ReportResultsResponse{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2014,7 +2151,7 @@ func (x *ReportResultsResponse) String() string {
 func (*ReportResultsResponse) ProtoMessage() {}
 
 func (x *ReportResultsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2027,7 +2164,7 @@ func (x *ReportResultsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResultsResponse.ProtoReflect.Descriptor instead.
 func (*ReportResultsResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{19}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ReportResultsResponse) GetAnswers() []*ResultAnswer {
@@ -2066,7 +2203,7 @@ type ResultAnswer struct {
 
 func (x *ResultAnswer) Reset() {
 	*x = ResultAnswer{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2078,7 +2215,7 @@ func (x *ResultAnswer) String() string {
 func (*ResultAnswer) ProtoMessage() {}
 
 func (x *ResultAnswer) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2091,7 +2228,7 @@ func (x *ResultAnswer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResultAnswer.ProtoReflect.Descriptor instead.
 func (*ResultAnswer) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{20}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ResultAnswer) GetVerdict() Verdict {
@@ -2158,7 +2295,7 @@ type AppendStagesRequest struct {
 
 func (x *AppendStagesRequest) Reset() {
 	*x = AppendStagesRequest{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2170,7 +2307,7 @@ func (x *AppendStagesRequest) String() string {
 func (*AppendStagesRequest) ProtoMessage() {}
 
 func (x *AppendStagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2183,7 +2320,7 @@ func (x *AppendStagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AppendStagesRequest.ProtoReflect.Descriptor instead.
 func (*AppendStagesRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{21}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *AppendStagesRequest) GetLeaseToken() string {
@@ -2218,7 +2355,7 @@ type AppendStagesResponse struct {
 
 func (x *AppendStagesResponse) Reset() {
 	*x = AppendStagesResponse{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2230,7 +2367,7 @@ func (x *AppendStagesResponse) String() string {
 func (*AppendStagesResponse) ProtoMessage() {}
 
 func (x *AppendStagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2243,7 +2380,7 @@ func (x *AppendStagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AppendStagesResponse.ProtoReflect.Descriptor instead.
 func (*AppendStagesResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{22}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *AppendStagesResponse) GetAdded() int32 {
@@ -2267,7 +2404,7 @@ type ReadTaskRequest struct {
 
 func (x *ReadTaskRequest) Reset() {
 	*x = ReadTaskRequest{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2279,7 +2416,7 @@ func (x *ReadTaskRequest) String() string {
 func (*ReadTaskRequest) ProtoMessage() {}
 
 func (x *ReadTaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2292,7 +2429,7 @@ func (x *ReadTaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadTaskRequest.ProtoReflect.Descriptor instead.
 func (*ReadTaskRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{23}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ReadTaskRequest) GetLeaseToken() string {
@@ -2330,7 +2467,7 @@ type ReadTaskResponse struct {
 
 func (x *ReadTaskResponse) Reset() {
 	*x = ReadTaskResponse{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[24]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2342,7 +2479,7 @@ func (x *ReadTaskResponse) String() string {
 func (*ReadTaskResponse) ProtoMessage() {}
 
 func (x *ReadTaskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[24]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2355,7 +2492,7 @@ func (x *ReadTaskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadTaskResponse.ProtoReflect.Descriptor instead.
 func (*ReadTaskResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{24}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ReadTaskResponse) GetOutputs() []*StageOutput {
@@ -2539,7 +2676,8 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x0fexception_types\x18\a \x03(\tR\x0eexceptionTypesB\f\n" +
 	"\n" +
 	"_retryableB\x16\n" +
-	"\x14_retry_after_seconds\"\x83\b\n" +
+	"\x14_retry_after_seconds\"\x85\n" +
+	"\n" +
 	"\n" +
 	"TurnResult\x12\x1a\n" +
 	"\bconsumed\x18\x01 \x01(\x05R\bconsumed\x12)\n" +
@@ -2563,14 +2701,30 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x06filled\x18\x11 \x03(\v2\x19.perdure.v1.FilledPayloadR\x06filled\x12C\n" +
 	"\tpublished\x18\x12 \x03(\v2%.perdure.v1.TurnResult.PublishedEntryR\tpublished\x12)\n" +
 	"\x10background_error\x18\x13 \x01(\tR\x0fbackgroundError\x12'\n" +
-	"\x0funmatched_names\x18\x14 \x03(\aR\x0eunmatchedNames\x1a:\n" +
+	"\x0funmatched_names\x18\x14 \x03(\aR\x0eunmatchedNames\x120\n" +
+	"\aanswers\x18\x15 \x03(\v2\x16.perdure.v1.CallAnswerR\aanswers\x12:\n" +
+	"\x06labels\x18\x16 \x03(\v2\".perdure.v1.TurnResult.LabelsEntryR\x06labels\x12%\n" +
+	"\x0edeleted_labels\x18\x17 \x03(\tR\rdeletedLabels\x120\n" +
+	"\x06entity\x18\x18 \x01(\v2\x18.perdure.v1.EntityUpdateR\x06entity\x1a:\n" +
 	"\fPatchesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +
 	"\x0ePublishedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01B\x05\n" +
-	"\x03end\"\n" +
+	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x05\n" +
+	"\x03end\"\x9d\x01\n" +
+	"\n" +
+	"CallAnswer\x12\x12\n" +
+	"\x04step\x18\x01 \x01(\x05R\x04step\x12\x1f\n" +
+	"\n" +
+	"reply_json\x18\x02 \x01(\tH\x00R\treplyJson\x12/\n" +
+	"\arefusal\x18\x03 \x01(\v2\x13.perdure.v1.FailureH\x00R\arefusal\x12\x1f\n" +
+	"\vreply_hints\x18\x04 \x01(\tR\n" +
+	"replyHintsB\b\n" +
+	"\x06answer\"\n" +
 	"\n" +
 	"\bReleased\"\xce\x03\n" +
 	"\fContextPatch\x12I\n" +
@@ -2646,7 +2800,7 @@ func file_perdure_v1_worker_service_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_worker_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_worker_service_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
+var file_perdure_v1_worker_service_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
 var file_perdure_v1_worker_service_proto_goTypes = []any{
 	(Verdict)(0),                   // 0: perdure.v1.Verdict
 	(*LeaseRequest)(nil),           // 1: perdure.v1.LeaseRequest
@@ -2666,107 +2820,114 @@ var file_perdure_v1_worker_service_proto_goTypes = []any{
 	(*Success)(nil),                // 15: perdure.v1.Success
 	(*Failure)(nil),                // 16: perdure.v1.Failure
 	(*TurnResult)(nil),             // 17: perdure.v1.TurnResult
-	(*Released)(nil),               // 18: perdure.v1.Released
-	(*ContextPatch)(nil),           // 19: perdure.v1.ContextPatch
-	(*ReportResultsResponse)(nil),  // 20: perdure.v1.ReportResultsResponse
-	(*ResultAnswer)(nil),           // 21: perdure.v1.ResultAnswer
-	(*AppendStagesRequest)(nil),    // 22: perdure.v1.AppendStagesRequest
-	(*AppendStagesResponse)(nil),   // 23: perdure.v1.AppendStagesResponse
-	(*ReadTaskRequest)(nil),        // 24: perdure.v1.ReadTaskRequest
-	(*ReadTaskResponse)(nil),       // 25: perdure.v1.ReadTaskResponse
-	nil,                            // 26: perdure.v1.Task.ValuesJsonEntry
-	nil,                            // 27: perdure.v1.Task.SecretsJsonEntry
-	nil,                            // 28: perdure.v1.Task.ValuesHintsEntry
-	nil,                            // 29: perdure.v1.TurnResult.PatchesEntry
-	nil,                            // 30: perdure.v1.TurnResult.PublishedEntry
-	nil,                            // 31: perdure.v1.ContextPatch.ValuesJsonEntry
-	nil,                            // 32: perdure.v1.ContextPatch.SecretsJsonEntry
-	nil,                            // 33: perdure.v1.ContextPatch.ValuesHintsEntry
-	(*Retry)(nil),                  // 34: perdure.v1.Retry
-	(*Poll)(nil),                   // 35: perdure.v1.Poll
-	(*timestamppb.Timestamp)(nil),  // 36: google.protobuf.Timestamp
-	(*Turn)(nil),                   // 37: perdure.v1.Turn
-	(LogLevel)(0),                  // 38: perdure.v1.LogLevel
-	(AttemptOutcome)(0),            // 39: perdure.v1.AttemptOutcome
-	(*NewStep)(nil),                // 40: perdure.v1.NewStep
-	(*Stage)(nil),                  // 41: perdure.v1.Stage
-	(*Approval)(nil),               // 42: perdure.v1.Approval
-	(*CancelStep)(nil),             // 43: perdure.v1.CancelStep
-	(*HistoryEntry_Cancelled)(nil), // 44: perdure.v1.HistoryEntry.Cancelled
-	(*RefusedSignal)(nil),          // 45: perdure.v1.RefusedSignal
-	(*FilledPayload)(nil),          // 46: perdure.v1.FilledPayload
-	(*LocalStepTerms)(nil),         // 47: perdure.v1.LocalStepTerms
-	(*HistoryCursor)(nil),          // 48: perdure.v1.HistoryCursor
-	(*HistoryRecord)(nil),          // 49: perdure.v1.HistoryRecord
+	(*CallAnswer)(nil),             // 18: perdure.v1.CallAnswer
+	(*Released)(nil),               // 19: perdure.v1.Released
+	(*ContextPatch)(nil),           // 20: perdure.v1.ContextPatch
+	(*ReportResultsResponse)(nil),  // 21: perdure.v1.ReportResultsResponse
+	(*ResultAnswer)(nil),           // 22: perdure.v1.ResultAnswer
+	(*AppendStagesRequest)(nil),    // 23: perdure.v1.AppendStagesRequest
+	(*AppendStagesResponse)(nil),   // 24: perdure.v1.AppendStagesResponse
+	(*ReadTaskRequest)(nil),        // 25: perdure.v1.ReadTaskRequest
+	(*ReadTaskResponse)(nil),       // 26: perdure.v1.ReadTaskResponse
+	nil,                            // 27: perdure.v1.Task.ValuesJsonEntry
+	nil,                            // 28: perdure.v1.Task.SecretsJsonEntry
+	nil,                            // 29: perdure.v1.Task.ValuesHintsEntry
+	nil,                            // 30: perdure.v1.TurnResult.PatchesEntry
+	nil,                            // 31: perdure.v1.TurnResult.PublishedEntry
+	nil,                            // 32: perdure.v1.TurnResult.LabelsEntry
+	nil,                            // 33: perdure.v1.ContextPatch.ValuesJsonEntry
+	nil,                            // 34: perdure.v1.ContextPatch.SecretsJsonEntry
+	nil,                            // 35: perdure.v1.ContextPatch.ValuesHintsEntry
+	(*Retry)(nil),                  // 36: perdure.v1.Retry
+	(*Poll)(nil),                   // 37: perdure.v1.Poll
+	(*timestamppb.Timestamp)(nil),  // 38: google.protobuf.Timestamp
+	(*Turn)(nil),                   // 39: perdure.v1.Turn
+	(LogLevel)(0),                  // 40: perdure.v1.LogLevel
+	(AttemptOutcome)(0),            // 41: perdure.v1.AttemptOutcome
+	(*NewStep)(nil),                // 42: perdure.v1.NewStep
+	(*Stage)(nil),                  // 43: perdure.v1.Stage
+	(*Approval)(nil),               // 44: perdure.v1.Approval
+	(*CancelStep)(nil),             // 45: perdure.v1.CancelStep
+	(*HistoryEntry_Cancelled)(nil), // 46: perdure.v1.HistoryEntry.Cancelled
+	(*RefusedSignal)(nil),          // 47: perdure.v1.RefusedSignal
+	(*FilledPayload)(nil),          // 48: perdure.v1.FilledPayload
+	(*EntityUpdate)(nil),           // 49: perdure.v1.EntityUpdate
+	(*LocalStepTerms)(nil),         // 50: perdure.v1.LocalStepTerms
+	(*HistoryCursor)(nil),          // 51: perdure.v1.HistoryCursor
+	(*HistoryRecord)(nil),          // 52: perdure.v1.HistoryRecord
 }
 var file_perdure_v1_worker_service_proto_depIdxs = []int32{
 	2,  // 0: perdure.v1.LeaseRequest.handlers:type_name -> perdure.v1.HandlerOffer
-	34, // 1: perdure.v1.HandlerOffer.retry:type_name -> perdure.v1.Retry
-	35, // 2: perdure.v1.HandlerOffer.poll:type_name -> perdure.v1.Poll
+	36, // 1: perdure.v1.HandlerOffer.retry:type_name -> perdure.v1.Retry
+	37, // 2: perdure.v1.HandlerOffer.poll:type_name -> perdure.v1.Poll
 	4,  // 3: perdure.v1.LeaseResponse.tasks:type_name -> perdure.v1.Task
-	26, // 4: perdure.v1.Task.values_json:type_name -> perdure.v1.Task.ValuesJsonEntry
-	27, // 5: perdure.v1.Task.secrets_json:type_name -> perdure.v1.Task.SecretsJsonEntry
-	28, // 6: perdure.v1.Task.values_hints:type_name -> perdure.v1.Task.ValuesHintsEntry
+	27, // 4: perdure.v1.Task.values_json:type_name -> perdure.v1.Task.ValuesJsonEntry
+	28, // 5: perdure.v1.Task.secrets_json:type_name -> perdure.v1.Task.SecretsJsonEntry
+	29, // 6: perdure.v1.Task.values_hints:type_name -> perdure.v1.Task.ValuesHintsEntry
 	5,  // 7: perdure.v1.Task.outputs:type_name -> perdure.v1.StageOutput
-	36, // 8: perdure.v1.Task.scheduled_for:type_name -> google.protobuf.Timestamp
-	37, // 9: perdure.v1.Task.turn:type_name -> perdure.v1.Turn
+	38, // 8: perdure.v1.Task.scheduled_for:type_name -> google.protobuf.Timestamp
+	39, // 9: perdure.v1.Task.turn:type_name -> perdure.v1.Turn
 	7,  // 10: perdure.v1.Notes.logs:type_name -> perdure.v1.LogLine
-	38, // 11: perdure.v1.LogLine.level:type_name -> perdure.v1.LogLevel
-	36, // 12: perdure.v1.LogLine.time:type_name -> google.protobuf.Timestamp
+	40, // 11: perdure.v1.LogLine.level:type_name -> perdure.v1.LogLevel
+	38, // 12: perdure.v1.LogLine.time:type_name -> google.protobuf.Timestamp
 	9,  // 13: perdure.v1.HeartbeatRequest.leases:type_name -> perdure.v1.Renewal
 	6,  // 14: perdure.v1.Renewal.notes:type_name -> perdure.v1.Notes
 	11, // 15: perdure.v1.HeartbeatResponse.leases:type_name -> perdure.v1.LeaseState
-	39, // 16: perdure.v1.LeaseState.outcome:type_name -> perdure.v1.AttemptOutcome
+	41, // 16: perdure.v1.LeaseState.outcome:type_name -> perdure.v1.AttemptOutcome
 	13, // 17: perdure.v1.ReportResultsRequest.results:type_name -> perdure.v1.Result
 	1,  // 18: perdure.v1.ReportResultsRequest.lease:type_name -> perdure.v1.LeaseRequest
 	15, // 19: perdure.v1.Result.success:type_name -> perdure.v1.Success
 	16, // 20: perdure.v1.Result.failure:type_name -> perdure.v1.Failure
-	18, // 21: perdure.v1.Result.released:type_name -> perdure.v1.Released
+	19, // 21: perdure.v1.Result.released:type_name -> perdure.v1.Released
 	17, // 22: perdure.v1.Result.turn:type_name -> perdure.v1.TurnResult
-	19, // 23: perdure.v1.Result.patch:type_name -> perdure.v1.ContextPatch
+	20, // 23: perdure.v1.Result.patch:type_name -> perdure.v1.ContextPatch
 	6,  // 24: perdure.v1.Result.notes:type_name -> perdure.v1.Notes
 	14, // 25: perdure.v1.Result.local_step:type_name -> perdure.v1.LocalStep
-	40, // 26: perdure.v1.LocalStep.step:type_name -> perdure.v1.NewStep
+	42, // 26: perdure.v1.LocalStep.step:type_name -> perdure.v1.NewStep
 	2,  // 27: perdure.v1.LocalStep.offer:type_name -> perdure.v1.HandlerOffer
 	13, // 28: perdure.v1.LocalStep.result:type_name -> perdure.v1.Result
-	41, // 29: perdure.v1.Success.append:type_name -> perdure.v1.Stage
-	42, // 30: perdure.v1.Success.await_approval:type_name -> perdure.v1.Approval
-	40, // 31: perdure.v1.TurnResult.steps:type_name -> perdure.v1.NewStep
-	43, // 32: perdure.v1.TurnResult.cancels:type_name -> perdure.v1.CancelStep
-	29, // 33: perdure.v1.TurnResult.patches:type_name -> perdure.v1.TurnResult.PatchesEntry
+	43, // 29: perdure.v1.Success.append:type_name -> perdure.v1.Stage
+	44, // 30: perdure.v1.Success.await_approval:type_name -> perdure.v1.Approval
+	42, // 31: perdure.v1.TurnResult.steps:type_name -> perdure.v1.NewStep
+	45, // 32: perdure.v1.TurnResult.cancels:type_name -> perdure.v1.CancelStep
+	30, // 33: perdure.v1.TurnResult.patches:type_name -> perdure.v1.TurnResult.PatchesEntry
 	16, // 34: perdure.v1.TurnResult.failure:type_name -> perdure.v1.Failure
-	44, // 35: perdure.v1.TurnResult.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
-	45, // 36: perdure.v1.TurnResult.refused_signals:type_name -> perdure.v1.RefusedSignal
-	46, // 37: perdure.v1.TurnResult.filled:type_name -> perdure.v1.FilledPayload
-	30, // 38: perdure.v1.TurnResult.published:type_name -> perdure.v1.TurnResult.PublishedEntry
-	31, // 39: perdure.v1.ContextPatch.values_json:type_name -> perdure.v1.ContextPatch.ValuesJsonEntry
-	32, // 40: perdure.v1.ContextPatch.secrets_json:type_name -> perdure.v1.ContextPatch.SecretsJsonEntry
-	33, // 41: perdure.v1.ContextPatch.values_hints:type_name -> perdure.v1.ContextPatch.ValuesHintsEntry
-	21, // 42: perdure.v1.ReportResultsResponse.answers:type_name -> perdure.v1.ResultAnswer
-	4,  // 43: perdure.v1.ReportResultsResponse.tasks:type_name -> perdure.v1.Task
-	0,  // 44: perdure.v1.ResultAnswer.verdict:type_name -> perdure.v1.Verdict
-	47, // 45: perdure.v1.ResultAnswer.local_steps:type_name -> perdure.v1.LocalStepTerms
-	39, // 46: perdure.v1.ResultAnswer.outcome:type_name -> perdure.v1.AttemptOutcome
-	41, // 47: perdure.v1.AppendStagesRequest.stages:type_name -> perdure.v1.Stage
-	6,  // 48: perdure.v1.AppendStagesRequest.notes:type_name -> perdure.v1.Notes
-	48, // 49: perdure.v1.ReadTaskRequest.history:type_name -> perdure.v1.HistoryCursor
-	5,  // 50: perdure.v1.ReadTaskResponse.outputs:type_name -> perdure.v1.StageOutput
-	49, // 51: perdure.v1.ReadTaskResponse.records:type_name -> perdure.v1.HistoryRecord
-	1,  // 52: perdure.v1.WorkerService.Lease:input_type -> perdure.v1.LeaseRequest
-	8,  // 53: perdure.v1.WorkerService.Heartbeat:input_type -> perdure.v1.HeartbeatRequest
-	12, // 54: perdure.v1.WorkerService.ReportResults:input_type -> perdure.v1.ReportResultsRequest
-	22, // 55: perdure.v1.WorkerService.AppendStages:input_type -> perdure.v1.AppendStagesRequest
-	24, // 56: perdure.v1.WorkerService.ReadTask:input_type -> perdure.v1.ReadTaskRequest
-	3,  // 57: perdure.v1.WorkerService.Lease:output_type -> perdure.v1.LeaseResponse
-	10, // 58: perdure.v1.WorkerService.Heartbeat:output_type -> perdure.v1.HeartbeatResponse
-	20, // 59: perdure.v1.WorkerService.ReportResults:output_type -> perdure.v1.ReportResultsResponse
-	23, // 60: perdure.v1.WorkerService.AppendStages:output_type -> perdure.v1.AppendStagesResponse
-	25, // 61: perdure.v1.WorkerService.ReadTask:output_type -> perdure.v1.ReadTaskResponse
-	57, // [57:62] is the sub-list for method output_type
-	52, // [52:57] is the sub-list for method input_type
-	52, // [52:52] is the sub-list for extension type_name
-	52, // [52:52] is the sub-list for extension extendee
-	0,  // [0:52] is the sub-list for field type_name
+	46, // 35: perdure.v1.TurnResult.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
+	47, // 36: perdure.v1.TurnResult.refused_signals:type_name -> perdure.v1.RefusedSignal
+	48, // 37: perdure.v1.TurnResult.filled:type_name -> perdure.v1.FilledPayload
+	31, // 38: perdure.v1.TurnResult.published:type_name -> perdure.v1.TurnResult.PublishedEntry
+	18, // 39: perdure.v1.TurnResult.answers:type_name -> perdure.v1.CallAnswer
+	32, // 40: perdure.v1.TurnResult.labels:type_name -> perdure.v1.TurnResult.LabelsEntry
+	49, // 41: perdure.v1.TurnResult.entity:type_name -> perdure.v1.EntityUpdate
+	16, // 42: perdure.v1.CallAnswer.refusal:type_name -> perdure.v1.Failure
+	33, // 43: perdure.v1.ContextPatch.values_json:type_name -> perdure.v1.ContextPatch.ValuesJsonEntry
+	34, // 44: perdure.v1.ContextPatch.secrets_json:type_name -> perdure.v1.ContextPatch.SecretsJsonEntry
+	35, // 45: perdure.v1.ContextPatch.values_hints:type_name -> perdure.v1.ContextPatch.ValuesHintsEntry
+	22, // 46: perdure.v1.ReportResultsResponse.answers:type_name -> perdure.v1.ResultAnswer
+	4,  // 47: perdure.v1.ReportResultsResponse.tasks:type_name -> perdure.v1.Task
+	0,  // 48: perdure.v1.ResultAnswer.verdict:type_name -> perdure.v1.Verdict
+	50, // 49: perdure.v1.ResultAnswer.local_steps:type_name -> perdure.v1.LocalStepTerms
+	41, // 50: perdure.v1.ResultAnswer.outcome:type_name -> perdure.v1.AttemptOutcome
+	43, // 51: perdure.v1.AppendStagesRequest.stages:type_name -> perdure.v1.Stage
+	6,  // 52: perdure.v1.AppendStagesRequest.notes:type_name -> perdure.v1.Notes
+	51, // 53: perdure.v1.ReadTaskRequest.history:type_name -> perdure.v1.HistoryCursor
+	5,  // 54: perdure.v1.ReadTaskResponse.outputs:type_name -> perdure.v1.StageOutput
+	52, // 55: perdure.v1.ReadTaskResponse.records:type_name -> perdure.v1.HistoryRecord
+	1,  // 56: perdure.v1.WorkerService.Lease:input_type -> perdure.v1.LeaseRequest
+	8,  // 57: perdure.v1.WorkerService.Heartbeat:input_type -> perdure.v1.HeartbeatRequest
+	12, // 58: perdure.v1.WorkerService.ReportResults:input_type -> perdure.v1.ReportResultsRequest
+	23, // 59: perdure.v1.WorkerService.AppendStages:input_type -> perdure.v1.AppendStagesRequest
+	25, // 60: perdure.v1.WorkerService.ReadTask:input_type -> perdure.v1.ReadTaskRequest
+	3,  // 61: perdure.v1.WorkerService.Lease:output_type -> perdure.v1.LeaseResponse
+	10, // 62: perdure.v1.WorkerService.Heartbeat:output_type -> perdure.v1.HeartbeatResponse
+	21, // 63: perdure.v1.WorkerService.ReportResults:output_type -> perdure.v1.ReportResultsResponse
+	24, // 64: perdure.v1.WorkerService.AppendStages:output_type -> perdure.v1.AppendStagesResponse
+	26, // 65: perdure.v1.WorkerService.ReadTask:output_type -> perdure.v1.ReadTaskResponse
+	61, // [61:66] is the sub-list for method output_type
+	56, // [56:61] is the sub-list for method input_type
+	56, // [56:56] is the sub-list for extension type_name
+	56, // [56:56] is the sub-list for extension extendee
+	0,  // [0:56] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_worker_service_proto_init() }
@@ -2794,13 +2955,17 @@ func file_perdure_v1_worker_service_proto_init() {
 		(*TurnResult_ContinueInputJson)(nil),
 		(*TurnResult_Stalled)(nil),
 	}
+	file_perdure_v1_worker_service_proto_msgTypes[17].OneofWrappers = []any{
+		(*CallAnswer_ReplyJson)(nil),
+		(*CallAnswer_Refusal)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_worker_service_proto_rawDesc), len(file_perdure_v1_worker_service_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   33,
+			NumMessages:   35,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -47,7 +47,8 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// What a step does: call a handler, sleep, wait for a signal or an approval, or start a separate run.
+// What a step does: call a handler, sleep, wait for a signal or an approval, start a separate run, or make
+// some other request of a run or an entity.
 type StepKind int32
 
 const (
@@ -57,6 +58,7 @@ const (
 	StepKind_STEP_KIND_SIGNAL      StepKind = 3
 	StepKind_STEP_KIND_APPROVAL    StepKind = 4
 	StepKind_STEP_KIND_START       StepKind = 5
+	StepKind_STEP_KIND_REQUEST     StepKind = 6
 )
 
 // Enum value maps for StepKind.
@@ -68,6 +70,7 @@ var (
 		3: "STEP_KIND_SIGNAL",
 		4: "STEP_KIND_APPROVAL",
 		5: "STEP_KIND_START",
+		6: "STEP_KIND_REQUEST",
 	}
 	StepKind_value = map[string]int32{
 		"STEP_KIND_UNSPECIFIED": 0,
@@ -76,6 +79,7 @@ var (
 		"STEP_KIND_SIGNAL":      3,
 		"STEP_KIND_APPROVAL":    4,
 		"STEP_KIND_START":       5,
+		"STEP_KIND_REQUEST":     6,
 	}
 )
 
@@ -581,13 +585,141 @@ func (*HistoryEntry_StepEnded_) isHistoryEntry_Event() {}
 
 func (*HistoryEntry_Cancelled_) isHistoryEntry_Event() {}
 
+// What a call of an entity begins with.
+type EntityStart struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Method string                 `protobuf:"bytes,1,opt,name=method,proto3" json:"method,omitempty"`
+	// The entity's state. Empty if the entity is new.
+	StateJson string `protobuf:"bytes,2,opt,name=state_json,json=stateJson,proto3" json:"state_json,omitempty"`
+	// The hints that go with `state_json`.
+	StateHints    string `protobuf:"bytes,3,opt,name=state_hints,json=stateHints,proto3" json:"state_hints,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EntityStart) Reset() {
+	*x = EntityStart{}
+	mi := &file_perdure_v1_workflow_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EntityStart) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EntityStart) ProtoMessage() {}
+
+func (x *EntityStart) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_workflow_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EntityStart.ProtoReflect.Descriptor instead.
+func (*EntityStart) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *EntityStart) GetMethod() string {
+	if x != nil {
+		return x.Method
+	}
+	return ""
+}
+
+func (x *EntityStart) GetStateJson() string {
+	if x != nil {
+		return x.StateJson
+	}
+	return ""
+}
+
+func (x *EntityStart) GetStateHints() string {
+	if x != nil {
+		return x.StateHints
+	}
+	return ""
+}
+
+// What a call of an entity leaves behind, if its run completes.
+type EntityUpdate struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The new state.
+	StateJson string `protobuf:"bytes,1,opt,name=state_json,json=stateJson,proto3" json:"state_json,omitempty"`
+	// The hints that go with `state_json`.
+	StateHints string `protobuf:"bytes,2,opt,name=state_hints,json=stateHints,proto3" json:"state_hints,omitempty"`
+	// The entity is deleted once it has had no call for this long. Unset: never.
+	IdleTtlSeconds *float64 `protobuf:"fixed64,3,opt,name=idle_ttl_seconds,json=idleTtlSeconds,proto3,oneof" json:"idle_ttl_seconds,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *EntityUpdate) Reset() {
+	*x = EntityUpdate{}
+	mi := &file_perdure_v1_workflow_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EntityUpdate) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EntityUpdate) ProtoMessage() {}
+
+func (x *EntityUpdate) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_workflow_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EntityUpdate.ProtoReflect.Descriptor instead.
+func (*EntityUpdate) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *EntityUpdate) GetStateJson() string {
+	if x != nil {
+		return x.StateJson
+	}
+	return ""
+}
+
+func (x *EntityUpdate) GetStateHints() string {
+	if x != nil {
+		return x.StateHints
+	}
+	return ""
+}
+
+func (x *EntityUpdate) GetIdleTtlSeconds() float64 {
+	if x != nil && x.IdleTtlSeconds != nil {
+		return *x.IdleTtlSeconds
+	}
+	return 0
+}
+
 // A step that the code asked for in an accepted turn. On replay, a step matches this record if its
 // kind, target and input are the same. Its options may differ.
 type RecordedStep struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Number int32                  `protobuf:"varint,1,opt,name=number,proto3" json:"number,omitempty"`
 	Kind   StepKind               `protobuf:"varint,2,opt,name=kind,proto3,enum=perdure.v1.StepKind" json:"kind,omitempty"`
-	// The name of the handler, signal, approval or pipeline.
+	// The name of the handler, signal, approval or pipeline, or a description of the request. The names of
+	// several signals are joined by " | ".
 	Target    string `protobuf:"bytes,3,opt,name=target,proto3" json:"target,omitempty"`
 	InputJson string `protobuf:"bytes,4,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
 	// The hints that go with `input_json`.
@@ -602,7 +734,7 @@ type RecordedStep struct {
 
 func (x *RecordedStep) Reset() {
 	*x = RecordedStep{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[5]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -614,7 +746,7 @@ func (x *RecordedStep) String() string {
 func (*RecordedStep) ProtoMessage() {}
 
 func (x *RecordedStep) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[5]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -627,7 +759,7 @@ func (x *RecordedStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecordedStep.ProtoReflect.Descriptor instead.
 func (*RecordedStep) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{5}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *RecordedStep) GetNumber() int32 {
@@ -688,7 +820,8 @@ type NewStep struct {
 	// server ignores its `depends_on`.
 	Stage *Stage `protobuf:"bytes,2,opt,name=stage,proto3" json:"stage,omitempty"`
 	// If set, the step starts this pipeline as a separate run, and the step's output is that run's id.
-	// `stage` then gives only the name and the input that the history records.
+	// `stage` then gives the name and the input that the history records. If the start has a key or an
+	// idempotency key, `stage` must also have `run_request.start`.
 	StartRun *Pipeline `protobuf:"bytes,3,opt,name=start_run,json=startRun,proto3" json:"start_run,omitempty"`
 	// The code asked for the step while it was handling an error. If the step calls a handler, it then
 	// begins only after the steps that the code has cancelled have stopped.
@@ -710,7 +843,7 @@ type NewStep struct {
 
 func (x *NewStep) Reset() {
 	*x = NewStep{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[6]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -722,7 +855,7 @@ func (x *NewStep) String() string {
 func (*NewStep) ProtoMessage() {}
 
 func (x *NewStep) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[6]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -735,7 +868,7 @@ func (x *NewStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NewStep.ProtoReflect.Descriptor instead.
 func (*NewStep) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{6}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *NewStep) GetEntry() int32 {
@@ -801,7 +934,7 @@ type RefusedSignal struct {
 
 func (x *RefusedSignal) Reset() {
 	*x = RefusedSignal{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[7]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -813,7 +946,7 @@ func (x *RefusedSignal) String() string {
 func (*RefusedSignal) ProtoMessage() {}
 
 func (x *RefusedSignal) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[7]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -826,7 +959,7 @@ func (x *RefusedSignal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RefusedSignal.ProtoReflect.Descriptor instead.
 func (*RefusedSignal) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{7}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *RefusedSignal) GetStep() int32 {
@@ -851,14 +984,16 @@ type FilledPayload struct {
 	Entry     int32                  `protobuf:"varint,1,opt,name=entry,proto3" json:"entry,omitempty"`
 	ValueJson string                 `protobuf:"bytes,2,opt,name=value_json,json=valueJson,proto3" json:"value_json,omitempty"`
 	// The hints that go with `value_json`.
-	ValueHints    string `protobuf:"bytes,3,opt,name=value_hints,json=valueHints,proto3" json:"value_hints,omitempty"`
+	ValueHints string `protobuf:"bytes,3,opt,name=value_hints,json=valueHints,proto3" json:"value_hints,omitempty"`
+	// The payload is the entity's state in entry 1, and not the input.
+	EntityState   bool `protobuf:"varint,4,opt,name=entity_state,json=entityState,proto3" json:"entity_state,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *FilledPayload) Reset() {
 	*x = FilledPayload{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[8]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -870,7 +1005,7 @@ func (x *FilledPayload) String() string {
 func (*FilledPayload) ProtoMessage() {}
 
 func (x *FilledPayload) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[8]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -883,7 +1018,7 @@ func (x *FilledPayload) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FilledPayload.ProtoReflect.Descriptor instead.
 func (*FilledPayload) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{8}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *FilledPayload) GetEntry() int32 {
@@ -907,6 +1042,13 @@ func (x *FilledPayload) GetValueHints() string {
 	return ""
 }
 
+func (x *FilledPayload) GetEntityState() bool {
+	if x != nil {
+		return x.EntityState
+	}
+	return false
+}
+
 // The code has cancelled a step, or has dropped the step without reading its outcome. If the step is a
 // wait that had received a signal, that signal goes to the next wait for the same name. If the step is a
 // child workflow, the same happens to any signal that the child had read but not acted on. After
@@ -922,7 +1064,7 @@ type CancelStep struct {
 
 func (x *CancelStep) Reset() {
 	*x = CancelStep{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[9]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -934,7 +1076,7 @@ func (x *CancelStep) String() string {
 func (*CancelStep) ProtoMessage() {}
 
 func (x *CancelStep) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[9]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -947,7 +1089,7 @@ func (x *CancelStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelStep.ProtoReflect.Descriptor instead.
 func (*CancelStep) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{9}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *CancelStep) GetStep() int32 {
@@ -980,7 +1122,7 @@ type LocalStepTerms_Naming struct {
 
 func (x *LocalStepTerms_Naming) Reset() {
 	*x = LocalStepTerms_Naming{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[12]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -992,7 +1134,7 @@ func (x *LocalStepTerms_Naming) String() string {
 func (*LocalStepTerms_Naming) ProtoMessage() {}
 
 func (x *LocalStepTerms_Naming) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[12]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1044,14 +1186,20 @@ type HistoryEntry_Started struct {
 	Seed string `protobuf:"bytes,4,opt,name=seed,proto3" json:"seed,omitempty"`
 	// The version of the workflow rules under which this history began, and under which it must be
 	// replayed. Unset means 1. A worker that does not know the version must report `stalled`.
-	Rules         int32 `protobuf:"varint,5,opt,name=rules,proto3" json:"rules,omitempty"`
+	Rules int32 `protobuf:"varint,5,opt,name=rules,proto3" json:"rules,omitempty"`
+	// The run's labels when the workflow started.
+	Labels map[string]string `protobuf:"bytes,8,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Set if the workflow is a call of an entity.
+	Entity *EntityStart `protobuf:"bytes,9,opt,name=entity,proto3" json:"entity,omitempty"`
+	// The run's key, if it has one.
+	Key           string `protobuf:"bytes,10,opt,name=key,proto3" json:"key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *HistoryEntry_Started) Reset() {
 	*x = HistoryEntry_Started{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[14]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1063,7 +1211,7 @@ func (x *HistoryEntry_Started) String() string {
 func (*HistoryEntry_Started) ProtoMessage() {}
 
 func (x *HistoryEntry_Started) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[14]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1128,6 +1276,27 @@ func (x *HistoryEntry_Started) GetRules() int32 {
 	return 0
 }
 
+func (x *HistoryEntry_Started) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *HistoryEntry_Started) GetEntity() *EntityStart {
+	if x != nil {
+		return x.Entity
+	}
+	return nil
+}
+
+func (x *HistoryEntry_Started) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
 // A step has ended, and so have all the stages that it appended. A sleep, signal wait or approval
 // that the code cancelled gets no such entry.
 type HistoryEntry_StepEnded struct {
@@ -1141,14 +1310,18 @@ type HistoryEntry_StepEnded struct {
 	//	*HistoryEntry_StepEnded_Error
 	Outcome isHistoryEntry_StepEnded_Outcome `protobuf_oneof:"outcome"`
 	// The hints that go with `output_json`.
-	OutputHints   string `protobuf:"bytes,4,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
+	OutputHints string `protobuf:"bytes,4,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
+	// If the step is a wait for several names: the name of the signal that it took.
+	Signal string `protobuf:"bytes,5,opt,name=signal,proto3" json:"signal,omitempty"`
+	// The step took a call, which the code should answer. See `TurnResult.answers`.
+	Call          bool `protobuf:"varint,6,opt,name=call,proto3" json:"call,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *HistoryEntry_StepEnded) Reset() {
 	*x = HistoryEntry_StepEnded{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[15]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1160,7 +1333,7 @@ func (x *HistoryEntry_StepEnded) String() string {
 func (*HistoryEntry_StepEnded) ProtoMessage() {}
 
 func (x *HistoryEntry_StepEnded) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[15]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1215,6 +1388,20 @@ func (x *HistoryEntry_StepEnded) GetOutputHints() string {
 	return ""
 }
 
+func (x *HistoryEntry_StepEnded) GetSignal() string {
+	if x != nil {
+		return x.Signal
+	}
+	return ""
+}
+
+func (x *HistoryEntry_StepEnded) GetCall() bool {
+	if x != nil {
+		return x.Call
+	}
+	return false
+}
+
 type isHistoryEntry_StepEnded_Outcome interface {
 	isHistoryEntry_StepEnded_Outcome()
 }
@@ -1246,7 +1433,7 @@ type HistoryEntry_Cancelled struct {
 
 func (x *HistoryEntry_Cancelled) Reset() {
 	*x = HistoryEntry_Cancelled{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[16]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1258,7 +1445,7 @@ func (x *HistoryEntry_Cancelled) String() string {
 func (*HistoryEntry_Cancelled) ProtoMessage() {}
 
 func (x *HistoryEntry_Cancelled) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[16]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1328,14 +1515,15 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\rHistoryRecord\x120\n" +
 	"\x05entry\x18\x01 \x01(\v2\x18.perdure.v1.HistoryEntryH\x00R\x05entry\x12.\n" +
 	"\x04step\x18\x02 \x01(\v2\x18.perdure.v1.RecordedStepH\x00R\x04stepB\x06\n" +
-	"\x04kind\"\x9d\b\n" +
+	"\x04kind\"\x8d\n" +
+	"\n" +
 	"\fHistoryEntry\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x05R\x06number\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12<\n" +
 	"\astarted\x18\x03 \x01(\v2 .perdure.v1.HistoryEntry.StartedH\x00R\astarted\x12C\n" +
 	"\n" +
 	"step_ended\x18\x04 \x01(\v2\".perdure.v1.HistoryEntry.StepEndedH\x00R\tstepEnded\x12B\n" +
-	"\tcancelled\x18\x05 \x01(\v2\".perdure.v1.HistoryEntry.CancelledH\x00R\tcancelled\x1a\xb1\x04\n" +
+	"\tcancelled\x18\x05 \x01(\v2\".perdure.v1.HistoryEntry.CancelledH\x00R\tcancelled\x1a\xf5\x05\n" +
 	"\aStarted\x12\x1d\n" +
 	"\n" +
 	"input_json\x18\x01 \x01(\tR\tinputJson\x12\x1f\n" +
@@ -1346,7 +1534,11 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\fsecrets_json\x18\x03 \x03(\v21.perdure.v1.HistoryEntry.Started.SecretsJsonEntryR\vsecretsJson\x12T\n" +
 	"\fvalues_hints\x18\a \x03(\v21.perdure.v1.HistoryEntry.Started.ValuesHintsEntryR\vvaluesHints\x12\x12\n" +
 	"\x04seed\x18\x04 \x01(\tR\x04seed\x12\x14\n" +
-	"\x05rules\x18\x05 \x01(\x05R\x05rules\x1a=\n" +
+	"\x05rules\x18\x05 \x01(\x05R\x05rules\x12D\n" +
+	"\x06labels\x18\b \x03(\v2,.perdure.v1.HistoryEntry.Started.LabelsEntryR\x06labels\x12/\n" +
+	"\x06entity\x18\t \x01(\v2\x17.perdure.v1.EntityStartR\x06entity\x12\x10\n" +
+	"\x03key\x18\n" +
+	" \x01(\tR\x03key\x1a=\n" +
 	"\x0fValuesJsonEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
@@ -1355,17 +1547,35 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10ValuesHintsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\x9b\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\xc7\x01\n" +
 	"\tStepEnded\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\x05R\x04step\x12!\n" +
 	"\voutput_json\x18\x02 \x01(\tH\x00R\n" +
 	"outputJson\x12)\n" +
 	"\x05error\x18\x03 \x01(\v2\x11.perdure.v1.ErrorH\x00R\x05error\x12!\n" +
-	"\foutput_hints\x18\x04 \x01(\tR\voutputHintsB\t\n" +
+	"\foutput_hints\x18\x04 \x01(\tR\voutputHints\x12\x16\n" +
+	"\x06signal\x18\x05 \x01(\tR\x06signal\x12\x12\n" +
+	"\x04call\x18\x06 \x01(\bR\x04callB\t\n" +
 	"\aoutcome\x1a#\n" +
 	"\tCancelled\x12\x16\n" +
 	"\x06spared\x18\x01 \x03(\x05R\x06sparedB\a\n" +
-	"\x05event\"\xd4\x01\n" +
+	"\x05event\"e\n" +
+	"\vEntityStart\x12\x16\n" +
+	"\x06method\x18\x01 \x01(\tR\x06method\x12\x1d\n" +
+	"\n" +
+	"state_json\x18\x02 \x01(\tR\tstateJson\x12\x1f\n" +
+	"\vstate_hints\x18\x03 \x01(\tR\n" +
+	"stateHints\"\x92\x01\n" +
+	"\fEntityUpdate\x12\x1d\n" +
+	"\n" +
+	"state_json\x18\x01 \x01(\tR\tstateJson\x12\x1f\n" +
+	"\vstate_hints\x18\x02 \x01(\tR\n" +
+	"stateHints\x12-\n" +
+	"\x10idle_ttl_seconds\x18\x03 \x01(\x01H\x00R\x0eidleTtlSeconds\x88\x01\x01B\x13\n" +
+	"\x11_idle_ttl_seconds\"\xd4\x01\n" +
 	"\fRecordedStep\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x05R\x06number\x12(\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x14.perdure.v1.StepKindR\x04kind\x12\x16\n" +
@@ -1386,24 +1596,26 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\x0eundoes_nothing\x18\a \x01(\bR\rundoesNothing\";\n" +
 	"\rRefusedSignal\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\x05R\x04step\x12\x16\n" +
-	"\x06reason\x18\x02 \x01(\tR\x06reason\"e\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\"\x88\x01\n" +
 	"\rFilledPayload\x12\x14\n" +
 	"\x05entry\x18\x01 \x01(\x05R\x05entry\x12\x1d\n" +
 	"\n" +
 	"value_json\x18\x02 \x01(\tR\tvalueJson\x12\x1f\n" +
 	"\vvalue_hints\x18\x03 \x01(\tR\n" +
-	"valueHints\"6\n" +
+	"valueHints\x12!\n" +
+	"\fentity_state\x18\x04 \x01(\bR\ventityState\"6\n" +
 	"\n" +
 	"CancelStep\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\x05R\x04step\x12\x14\n" +
-	"\x05entry\x18\x02 \x01(\x05R\x05entry*\x94\x01\n" +
+	"\x05entry\x18\x02 \x01(\x05R\x05entry*\xab\x01\n" +
 	"\bStepKind\x12\x19\n" +
 	"\x15STEP_KIND_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11STEP_KIND_HANDLER\x10\x01\x12\x13\n" +
 	"\x0fSTEP_KIND_SLEEP\x10\x02\x12\x14\n" +
 	"\x10STEP_KIND_SIGNAL\x10\x03\x12\x16\n" +
 	"\x12STEP_KIND_APPROVAL\x10\x04\x12\x13\n" +
-	"\x0fSTEP_KIND_START\x10\x05B{\n" +
+	"\x0fSTEP_KIND_START\x10\x05\x12\x15\n" +
+	"\x11STEP_KIND_REQUEST\x10\x06B{\n" +
 	"\x0ecom.perdure.v1B\rWorkflowProtoP\x01Z\x11perdure/perdurev1\xa2\x02\x03PXX\xaa\x02\n" +
 	"Perdure.V1\xca\x02\n" +
 	"Perdure\\V1\xe2\x02\x16Perdure\\V1\\GPBMetadata\xea\x02\vPerdure::V1b\x06proto3"
@@ -1421,7 +1633,7 @@ func file_perdure_v1_workflow_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_workflow_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_workflow_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_perdure_v1_workflow_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_perdure_v1_workflow_proto_goTypes = []any{
 	(StepKind)(0),                  // 0: perdure.v1.StepKind
 	(*Turn)(nil),                   // 1: perdure.v1.Turn
@@ -1429,51 +1641,56 @@ var file_perdure_v1_workflow_proto_goTypes = []any{
 	(*HistoryCursor)(nil),          // 3: perdure.v1.HistoryCursor
 	(*HistoryRecord)(nil),          // 4: perdure.v1.HistoryRecord
 	(*HistoryEntry)(nil),           // 5: perdure.v1.HistoryEntry
-	(*RecordedStep)(nil),           // 6: perdure.v1.RecordedStep
-	(*NewStep)(nil),                // 7: perdure.v1.NewStep
-	(*RefusedSignal)(nil),          // 8: perdure.v1.RefusedSignal
-	(*FilledPayload)(nil),          // 9: perdure.v1.FilledPayload
-	(*CancelStep)(nil),             // 10: perdure.v1.CancelStep
-	nil,                            // 11: perdure.v1.Turn.PatchesEntry
-	nil,                            // 12: perdure.v1.Turn.PublishedEntry
-	(*LocalStepTerms_Naming)(nil),  // 13: perdure.v1.LocalStepTerms.Naming
-	nil,                            // 14: perdure.v1.LocalStepTerms.Naming.SuffixesEntry
-	(*HistoryEntry_Started)(nil),   // 15: perdure.v1.HistoryEntry.Started
-	(*HistoryEntry_StepEnded)(nil), // 16: perdure.v1.HistoryEntry.StepEnded
-	(*HistoryEntry_Cancelled)(nil), // 17: perdure.v1.HistoryEntry.Cancelled
-	nil,                            // 18: perdure.v1.HistoryEntry.Started.ValuesJsonEntry
-	nil,                            // 19: perdure.v1.HistoryEntry.Started.SecretsJsonEntry
-	nil,                            // 20: perdure.v1.HistoryEntry.Started.ValuesHintsEntry
-	(*timestamppb.Timestamp)(nil),  // 21: google.protobuf.Timestamp
-	(*Stage)(nil),                  // 22: perdure.v1.Stage
-	(*Pipeline)(nil),               // 23: perdure.v1.Pipeline
-	(*Error)(nil),                  // 24: perdure.v1.Error
+	(*EntityStart)(nil),            // 6: perdure.v1.EntityStart
+	(*EntityUpdate)(nil),           // 7: perdure.v1.EntityUpdate
+	(*RecordedStep)(nil),           // 8: perdure.v1.RecordedStep
+	(*NewStep)(nil),                // 9: perdure.v1.NewStep
+	(*RefusedSignal)(nil),          // 10: perdure.v1.RefusedSignal
+	(*FilledPayload)(nil),          // 11: perdure.v1.FilledPayload
+	(*CancelStep)(nil),             // 12: perdure.v1.CancelStep
+	nil,                            // 13: perdure.v1.Turn.PatchesEntry
+	nil,                            // 14: perdure.v1.Turn.PublishedEntry
+	(*LocalStepTerms_Naming)(nil),  // 15: perdure.v1.LocalStepTerms.Naming
+	nil,                            // 16: perdure.v1.LocalStepTerms.Naming.SuffixesEntry
+	(*HistoryEntry_Started)(nil),   // 17: perdure.v1.HistoryEntry.Started
+	(*HistoryEntry_StepEnded)(nil), // 18: perdure.v1.HistoryEntry.StepEnded
+	(*HistoryEntry_Cancelled)(nil), // 19: perdure.v1.HistoryEntry.Cancelled
+	nil,                            // 20: perdure.v1.HistoryEntry.Started.ValuesJsonEntry
+	nil,                            // 21: perdure.v1.HistoryEntry.Started.SecretsJsonEntry
+	nil,                            // 22: perdure.v1.HistoryEntry.Started.ValuesHintsEntry
+	nil,                            // 23: perdure.v1.HistoryEntry.Started.LabelsEntry
+	(*timestamppb.Timestamp)(nil),  // 24: google.protobuf.Timestamp
+	(*Stage)(nil),                  // 25: perdure.v1.Stage
+	(*Pipeline)(nil),               // 26: perdure.v1.Pipeline
+	(*Error)(nil),                  // 27: perdure.v1.Error
 }
 var file_perdure_v1_workflow_proto_depIdxs = []int32{
 	4,  // 0: perdure.v1.Turn.records:type_name -> perdure.v1.HistoryRecord
-	11, // 1: perdure.v1.Turn.patches:type_name -> perdure.v1.Turn.PatchesEntry
-	12, // 2: perdure.v1.Turn.published:type_name -> perdure.v1.Turn.PublishedEntry
+	13, // 1: perdure.v1.Turn.patches:type_name -> perdure.v1.Turn.PatchesEntry
+	14, // 2: perdure.v1.Turn.published:type_name -> perdure.v1.Turn.PublishedEntry
 	2,  // 3: perdure.v1.Turn.local_steps:type_name -> perdure.v1.LocalStepTerms
-	13, // 4: perdure.v1.LocalStepTerms.naming:type_name -> perdure.v1.LocalStepTerms.Naming
+	15, // 4: perdure.v1.LocalStepTerms.naming:type_name -> perdure.v1.LocalStepTerms.Naming
 	5,  // 5: perdure.v1.HistoryRecord.entry:type_name -> perdure.v1.HistoryEntry
-	6,  // 6: perdure.v1.HistoryRecord.step:type_name -> perdure.v1.RecordedStep
-	21, // 7: perdure.v1.HistoryEntry.time:type_name -> google.protobuf.Timestamp
-	15, // 8: perdure.v1.HistoryEntry.started:type_name -> perdure.v1.HistoryEntry.Started
-	16, // 9: perdure.v1.HistoryEntry.step_ended:type_name -> perdure.v1.HistoryEntry.StepEnded
-	17, // 10: perdure.v1.HistoryEntry.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
+	8,  // 6: perdure.v1.HistoryRecord.step:type_name -> perdure.v1.RecordedStep
+	24, // 7: perdure.v1.HistoryEntry.time:type_name -> google.protobuf.Timestamp
+	17, // 8: perdure.v1.HistoryEntry.started:type_name -> perdure.v1.HistoryEntry.Started
+	18, // 9: perdure.v1.HistoryEntry.step_ended:type_name -> perdure.v1.HistoryEntry.StepEnded
+	19, // 10: perdure.v1.HistoryEntry.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
 	0,  // 11: perdure.v1.RecordedStep.kind:type_name -> perdure.v1.StepKind
-	22, // 12: perdure.v1.NewStep.stage:type_name -> perdure.v1.Stage
-	23, // 13: perdure.v1.NewStep.start_run:type_name -> perdure.v1.Pipeline
-	14, // 14: perdure.v1.LocalStepTerms.Naming.suffixes:type_name -> perdure.v1.LocalStepTerms.Naming.SuffixesEntry
-	18, // 15: perdure.v1.HistoryEntry.Started.values_json:type_name -> perdure.v1.HistoryEntry.Started.ValuesJsonEntry
-	19, // 16: perdure.v1.HistoryEntry.Started.secrets_json:type_name -> perdure.v1.HistoryEntry.Started.SecretsJsonEntry
-	20, // 17: perdure.v1.HistoryEntry.Started.values_hints:type_name -> perdure.v1.HistoryEntry.Started.ValuesHintsEntry
-	24, // 18: perdure.v1.HistoryEntry.StepEnded.error:type_name -> perdure.v1.Error
-	19, // [19:19] is the sub-list for method output_type
-	19, // [19:19] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	25, // 12: perdure.v1.NewStep.stage:type_name -> perdure.v1.Stage
+	26, // 13: perdure.v1.NewStep.start_run:type_name -> perdure.v1.Pipeline
+	16, // 14: perdure.v1.LocalStepTerms.Naming.suffixes:type_name -> perdure.v1.LocalStepTerms.Naming.SuffixesEntry
+	20, // 15: perdure.v1.HistoryEntry.Started.values_json:type_name -> perdure.v1.HistoryEntry.Started.ValuesJsonEntry
+	21, // 16: perdure.v1.HistoryEntry.Started.secrets_json:type_name -> perdure.v1.HistoryEntry.Started.SecretsJsonEntry
+	22, // 17: perdure.v1.HistoryEntry.Started.values_hints:type_name -> perdure.v1.HistoryEntry.Started.ValuesHintsEntry
+	23, // 18: perdure.v1.HistoryEntry.Started.labels:type_name -> perdure.v1.HistoryEntry.Started.LabelsEntry
+	6,  // 19: perdure.v1.HistoryEntry.Started.entity:type_name -> perdure.v1.EntityStart
+	27, // 20: perdure.v1.HistoryEntry.StepEnded.error:type_name -> perdure.v1.Error
+	21, // [21:21] is the sub-list for method output_type
+	21, // [21:21] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_workflow_proto_init() }
@@ -1492,7 +1709,8 @@ func file_perdure_v1_workflow_proto_init() {
 		(*HistoryEntry_StepEnded_)(nil),
 		(*HistoryEntry_Cancelled_)(nil),
 	}
-	file_perdure_v1_workflow_proto_msgTypes[15].OneofWrappers = []any{
+	file_perdure_v1_workflow_proto_msgTypes[6].OneofWrappers = []any{}
+	file_perdure_v1_workflow_proto_msgTypes[17].OneofWrappers = []any{
 		(*HistoryEntry_StepEnded_OutputJson)(nil),
 		(*HistoryEntry_StepEnded_Error)(nil),
 	}
@@ -1502,7 +1720,7 @@ func file_perdure_v1_workflow_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_workflow_proto_rawDesc), len(file_perdure_v1_workflow_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   20,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

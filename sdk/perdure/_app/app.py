@@ -4,11 +4,13 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack, overload
 
 from perdure._app.decorators import HandlerDecorator, WorkflowDecorator
 from perdure._app.redefinitions import DefinitionSite
 from perdure._context.context import Context
+from perdure._definitions.arguments import Duration
+from perdure._definitions.entity import EntityDefinition
 from perdure._definitions.handler import Handler
 from perdure._shared.errors import InvalidRequest
 from perdure._util import callables
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 
 Out = TypeVar("Out")
+E = TypeVar("E")
 
 Lifespan = AbstractAsyncContextManager[Any] | Callable[..., AbstractAsyncContextManager[Any]]
 M = TypeVar("M", bound=Callable[[Context, Callable[[], Any]], Any])
@@ -32,7 +35,7 @@ class Middleware(NamedTuple):
 
 
 class App:
-    """A collection of handlers and workflows, which a `Worker` serves.
+    """A collection of handlers, workflows and entities, which a `Worker` serves.
 
     `lifespan` sets up what the handlers share, such as a connection pool. It is an async context manager, or a
     function that returns one and takes either no argument or the app. Each worker enters the lifespan once, and
@@ -57,6 +60,26 @@ class App:
     def workflow(self) -> WorkflowDecorator:
         """The decorator that registers an async function as a workflow."""
         return WorkflowDecorator(self._add, {})
+
+    @overload
+    def entity(self, cls: type[E], /) -> type[E]: ...
+    @overload
+    def entity(
+        self, *, name: str | None = None, idle_ttl: Duration | None = None
+    ) -> Callable[[type[E]], type[E]]: ...
+    def entity(self, *classes: Any, **options: Any) -> Any:
+        """Register a pydantic model or a dataclass as an entity: `@app.entity`, or `@app.entity(...)` with options.
+
+        The class's fields are the state that each key has. Its public async methods are workflow code, and are called
+        through `client.entity` or `workflow.entity`.
+
+        - `name` is what callers call the entity. The default is the name of the class.
+        - `idle_ttl` deletes a key's state once it has had no call for that long.
+        """
+        if not classes:
+            return lambda cls: self.entity(cls, **options)
+        self._add(EntityDefinition(classes[0], **options))
+        return classes[0]
 
     def agent(
         self, agent: "AbstractAgent[Any, Out]", **options: Unpack["AgentOptions"]

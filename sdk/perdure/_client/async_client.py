@@ -5,19 +5,22 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 from perdure._client.base import BaseClient
 from perdure._client.drivers import AsyncDriver
+from perdure._client.entities import AsyncEntity
 from perdure._client.keys import AsyncKeys
 from perdure._client.logs import LogReader
 from perdure._client.policies import AsyncPolicies
 from perdure._client.run import AsyncRun
 from perdure._client.schedules import AsyncSchedules
-from perdure._client.starting import StartOptions
 from perdure._client.views import LogEntry
 from perdure._definitions.handler import Handler
+from perdure._definitions.options import Debounce
 from perdure._definitions.pipeline import Pipeline
 from perdure._definitions.stage import HandlerOrName
+from perdure._definitions.start_options import OptionsWithoutDebounce, StartOptions
 
 In = TypeVar("In")
 Out = TypeVar("Out")
+E = TypeVar("E")
 
 
 class AsyncClient(BaseClient, AsyncDriver):
@@ -46,6 +49,15 @@ class AsyncClient(BaseClient, AsyncDriver):
     ) -> AsyncRun[Out]: ...
     @overload
     async def start(
+        self,
+        work: Handler[list[In], Out],
+        input: In,
+        *,
+        debounce: Debounce,
+        **options: Unpack[OptionsWithoutDebounce],
+    ) -> AsyncRun[Out]: ...
+    @overload
+    async def start(
         self, work: Pipeline | str, input: Any = None, **options: Unpack[StartOptions]
     ) -> AsyncRun[Any]: ...
     async def start(
@@ -71,6 +83,22 @@ class AsyncClient(BaseClient, AsyncDriver):
         """See `Client.get_run`."""
         run: AsyncRun[Any] = await self._drive(self._get_run(id))
         return run
+
+    @overload
+    async def current_run(self, work: Handler[Any, Out], key: str) -> AsyncRun[Out] | None: ...
+    @overload
+    async def current_run(self, work: Pipeline | str | type, key: str) -> AsyncRun[Any] | None: ...
+    async def current_run(self, work: Pipeline | HandlerOrName | type, key: str) -> Any:
+        """See `Client.current_run`."""
+        return await self._drive(self._current_run(work, key))
+
+    @overload
+    def entity(self, entity: type[E], key: str) -> AsyncEntity[E]: ...
+    @overload
+    def entity(self, entity: str, key: str) -> AsyncEntity[Any]: ...
+    def entity(self, entity: type | str, key: str) -> Any:
+        """See `Client.entity`."""
+        return AsyncEntity(self, entity, key)
 
     async def find_run(self, idempotency_key: str) -> AsyncRun[Any] | None:
         """See `Client.find_run`."""

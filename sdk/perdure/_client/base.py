@@ -1,6 +1,6 @@
 """The calls that `Client` and `AsyncClient` share, each written once as a generator. See `drivers`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any, ClassVar, Unpack
 
@@ -9,19 +9,20 @@ from perdure._client.drivers import Call, CallSequence, Connected, operation, pa
 from perdure._client.logs import LogReader
 from perdure._client.request_ids import request_id
 from perdure._client.run import BaseRun
-from perdure._client.starting import StartOptions
-from perdure._definitions import pipeline
 from perdure._definitions.arguments import Duration, aware, names, seconds, sendable_labels
+from perdure._definitions.entity import name_of
 from perdure._definitions.handler import Handler
 from perdure._definitions.pipeline import Pipeline
-from perdure._definitions.stage import HandlerOrName
+from perdure._definitions.stage import HandlerOrName, handler_name
+from perdure._definitions.start_options import StartOptions
+from perdure._payloads.codec import PLAIN, Codec
 from perdure._rpc.transport import Connection
 from perdure._shared import limits, truncation, validation
 from perdure._shared.endpoints import Addresses, Endpoints, Tls
 from perdure._shared.enums import RunStatus
 from perdure._shared.errors import BatchError, InvalidRequest, PerdureError
 from perdure._shared.log_levels import wire_level
-from perdure.v1 import log_service_pb2
+from perdure.v1 import entity_service_pb2, log_service_pb2
 from perdure.v1 import run_service_pb2 as wire
 
 
@@ -51,6 +52,7 @@ class BaseClient(Connected):
         *,
         status: str | Iterable[str] | None = None,
         name: str | None = None,
+        key: str | None = None,
         labels: Mapping[str, str] | None = None,
         schedule: str | None = None,
         id_prefix: str | None = None,
@@ -60,11 +62,14 @@ class BaseClient(Connected):
     ) -> CallSequence[list[views.RunSummary]]:
         """Return the runs that match every filter, newest first: all of them, or the first `limit`."""
         validation.check_text(name or "", "name")
+        if key is not None:
+            validation.check_name(key, "key")
         validation.check_text(schedule or "", "schedule")
         validation.check_text(id_prefix or "", "id_prefix")
         request = wire.ListRunsRequest(
             statuses=_statuses(status),
             name=name,
+            key=key,
             labels=sendable_labels(labels),
             schedule=schedule,
             id_prefix=id_prefix,
@@ -102,6 +107,15 @@ class BaseClient(Connected):
         return (yield from LogReader(labels=labels, level=level, tail=tail).stored(limit))
 
     @operation
+    def entities(
+        self, entity: type | str, *, prefix: str = "", limit: int | None = None
+    ) -> CallSequence[list[str]]:
+        """Return the keys that have state and begin with `prefix`, in order: all of them, or the first `limit`."""
+        validation.check_text(prefix, "prefix")
+        request = entity_service_pb2.ListEntitiesRequest(name=name_of(entity), key_prefix=prefix)
+        return [each.key for each in (yield from pages("ListEntities", request, "entities", limit))]
+
+    @operation
     def workers(self) -> CallSequence[list[views.WorkerView]]:
         """Return the workers that are asking the server for work."""
         workers = yield from pages("ListWorkers", wire.ListWorkersRequest(), "workers")
@@ -118,9 +132,8 @@ class BaseClient(Connected):
     def _start(
         self, work: Pipeline | HandlerOrName, input: Any, **options: Unpack[StartOptions]
     ) -> CallSequence[Any]:
-        reply = yield Call("StartRun", starting.start_request(pipeline.as_pipeline(work, input), **options))
-        handler = work if isinstance(work, Handler) else None
-        return self._run_type(self, reply.run_id, existed=reply.existed, handler=handler)
+        reply = yield Call("StartRun", starting.start_request(work, input, options))
+        return self._run_type(self, reply.run_id, existed=reply.existed, result_codec=_result_codec(work))
 
     def _start_event(
         self, name: str, handler: HandlerOrName, **options: Unpack[StartOptions]
@@ -153,10 +166,27 @@ class BaseClient(Connected):
         yield Call("WaitRun", wire.WaitRunRequest(run_id=run_id))
         return self._run_type(self, run_id)
 
+    def _current_run(self, work: Pipeline | HandlerOrName | type, key: str) -> CallSequence[Any]:
+        validation.check_name(key, "key")
+        name = (
+            work.name
+            if isinstance(work, Pipeline)
+            else name_of(work)
+            if isinstance(work, type)
+            else handler_name(work)
+        )
+        reply = yield Call("GetCurrentRun", wire.GetCurrentRunRequest(name=name, key=key))
+        return self._run_type(self, reply.run_id, result_codec=_result_codec(work)) if reply.run_id else None
+
     def _find_run(self, idempotency_key: str) -> CallSequence[Any]:
         validation.check_name(idempotency_key, "idempotency_key")
         reply = yield Call("ListRuns", wire.ListRunsRequest(idempotency_key=idempotency_key))
         return self._run_type(self, reply.runs[0].id) if reply.runs else None
+
+
+def _result_codec(work: object) -> Callable[[], Codec]:
+    """Return how to get the codec of a run's result. An annotation is read only if the result is."""
+    return lambda: work._signature.output if isinstance(work, Handler) else PLAIN
 
 
 def _statuses(given: str | Iterable[str] | None) -> list[str]:

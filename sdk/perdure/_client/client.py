@@ -5,19 +5,22 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 from perdure._client.base import BaseClient
 from perdure._client.drivers import BlockingDriver
+from perdure._client.entities import Entity
 from perdure._client.keys import Keys
 from perdure._client.logs import LogReader
 from perdure._client.policies import Policies
 from perdure._client.run import Run
 from perdure._client.schedules import Schedules
-from perdure._client.starting import StartOptions
 from perdure._client.views import LogEntry
 from perdure._definitions.handler import Handler
+from perdure._definitions.options import Debounce
 from perdure._definitions.pipeline import Pipeline
 from perdure._definitions.stage import HandlerOrName
+from perdure._definitions.start_options import OptionsWithoutDebounce, StartOptions
 
 In = TypeVar("In")
 Out = TypeVar("Out")
+E = TypeVar("E")
 
 
 class Client(BaseClient, BlockingDriver):
@@ -52,6 +55,15 @@ class Client(BaseClient, BlockingDriver):
     @overload
     def start(self, work: Handler[In, Out], input: In = ..., **options: Unpack[StartOptions]) -> Run[Out]: ...
     @overload
+    def start(
+        self,
+        work: Handler[list[In], Out],
+        input: In,
+        *,
+        debounce: Debounce,
+        **options: Unpack[OptionsWithoutDebounce],
+    ) -> Run[Out]: ...
+    @overload
     def start(self, work: Pipeline | str, input: Any = None, **options: Unpack[StartOptions]) -> Run[Any]: ...
     def start(
         self, work: Pipeline | HandlerOrName, input: Any = None, **options: Unpack[StartOptions]
@@ -59,7 +71,8 @@ class Client(BaseClient, BlockingDriver):
         """Start a pipeline, or one handler or workflow with its input. The run is stored when this returns.
 
         If `idempotency_key` was used before for the same request, this returns the existing run. If the key was
-        used for a different request, this raises `Conflict`. `StartOptions` describes the other options.
+        used for a different request, this raises `Conflict`. So does a `key` that has an open run, unless `if_open`
+        says otherwise. `StartOptions` describes the options.
         """
         return self._drive(self._start(work, input, **options))
 
@@ -78,6 +91,25 @@ class Client(BaseClient, BlockingDriver):
         """Return a handle on the run with this id. Raise `NotFound` if there is no such run."""
         run: Run[Any] = self._drive(self._get_run(id))
         return run
+
+    @overload
+    def current_run(self, work: Handler[Any, Out], key: str) -> Run[Out] | None: ...
+    @overload
+    def current_run(self, work: Pipeline | str | type, key: str) -> Run[Any] | None: ...
+    def current_run(self, work: Pipeline | HandlerOrName | type, key: str) -> Any:
+        """Return a handle on the open run that has this name and key, or None.
+
+        If several are open, this is the one that is under way or is next, and that is not being cancelled.
+        """
+        return self._drive(self._current_run(work, key))
+
+    @overload
+    def entity(self, entity: type[E], key: str) -> Entity[E]: ...
+    @overload
+    def entity(self, entity: str, key: str) -> Entity[Any]: ...
+    def entity(self, entity: type | str, key: str) -> Any:
+        """Return a handle on the entity of this class or name that has this key. This sends nothing."""
+        return Entity(self, entity, key)
 
     def find_run(self, idempotency_key: str) -> Run[Any] | None:
         """Return a handle on the run that was started with this idempotency key, or None."""

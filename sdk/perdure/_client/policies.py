@@ -53,6 +53,7 @@ class Policy:
     - `timeout` applies if it is shorter than the stage's own and than those of other policies.
     - `concurrency`, `rate` and `breaker` hold stages back. They count all the matching stages together or, with
       `per_label`, count separately for each value of that label.
+    - `open_runs` is the most matching runs that may be under way at once. It counts as those three do.
     """
 
     name: str
@@ -66,6 +67,7 @@ class Policy:
     rate: Rate | None = None
     breaker: Breaker | None = None
     per_label: str | None = None
+    open_runs: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,12 +75,14 @@ class PolicyView(Policy):
     """A policy and its present state.
 
     `held` counts the stages that the policy is holding back, and `running` the attempts that count against its
-    concurrency.
+    concurrency. `runs_waiting` and `runs_under_way` are the same for `open_runs`.
     """
 
     held: int
     running: int
     breaker_open: bool
+    runs_under_way: int = 0
+    runs_waiting: int = 0
 
 
 class BasePolicies(SubClient):
@@ -142,6 +146,7 @@ def _message(policy: Policy) -> wire.Policy:
         rate=None if policy.rate is None else _rate(policy.rate),
         breaker=None if policy.breaker is None else _breaker(policy.breaker),
         per_label=policy.per_label,
+        open_runs=None if policy.open_runs is None else whole_number(policy.open_runs, "open_runs"),
         **options,
     )
 
@@ -181,6 +186,9 @@ def _view(view: wire.PolicyView) -> PolicyView:
         held=view.held,
         running=view.running,
         breaker_open=view.breaker_open,
+        open_runs=policy.open_runs or None,
+        runs_under_way=view.runs_under_way,
+        runs_waiting=view.runs_waiting,
     )
 
 

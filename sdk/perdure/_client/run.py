@@ -1,13 +1,13 @@
 """`Run` and `AsyncRun`: handles through which a client reads, waits for and changes one run."""
 
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
-from math import inf, isnan
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from google.protobuf.json_format import MessageToDict
 
 from perdure._client import views
+from perdure._client.deadlines import LONG_POLL_SECONDS, REPLY_SECONDS, Deadline
 from perdure._client.drivers import (
     AsyncDriver,
     BlockingDriver,
@@ -21,10 +21,10 @@ from perdure._client.drivers import (
 from perdure._client.logs import LogReader
 from perdure._client.request_ids import request_id
 from perdure._client.wire_enums import member_of
-from perdure._definitions.arguments import Duration, seconds
-from perdure._definitions.handler import Handler
+from perdure._definitions.arguments import Duration
+from perdure._definitions.failures import failure_of
 from perdure._definitions.stage import Stage, stage_messages
-from perdure._payloads.codec import PLAIN
+from perdure._payloads.codec import PLAIN, Codec, codec_for
 from perdure._shared import truncation, validation
 from perdure._shared.enums import RunStatus, SignalResult
 from perdure._shared.errors import InvalidRequest, PerdureError, RunCancelled, RunFailed, Unavailable
@@ -32,10 +32,8 @@ from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 
 Result = TypeVar("Result", covariant=True)
+T = TypeVar("T")
 
-_LONG_POLL_SECONDS = 30
-# A long poll's deadline is this much later than the end of the server's wait, so that the reply can arrive.
-_REPLY_SECONDS = 1
 # A page token that is past the last stage, so that GetRun returns only the run's summary.
 _PAGE_WITHOUT_STAGES = "999999999"
 # Between two views, `watch` pauses for this many times as long as reading the last view took.
@@ -60,12 +58,17 @@ class BaseRun(Connected):
     """What `Run` and `AsyncRun` share."""
 
     def __init__(
-        self, client: Connected, id: str, *, existed: bool = True, handler: Handler[Any, Any] | None = None
+        self,
+        client: Connected,
+        id: str,
+        *,
+        existed: bool = True,
+        result_codec: Callable[[], Codec] = lambda: PLAIN,
     ) -> None:
         self.id = id
         self.existed = existed
         self._connection, self._timeout = client._connection, client._timeout
-        self._handler = handler
+        self._result_codec = result_codec
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id}>"
@@ -81,7 +84,7 @@ class BaseRun(Connected):
 
         If `timeout` passes first, this raises `TimeoutError`, and the run goes on.
         """
-        yield from self._until_ended("WaitRun", wire.WaitRunRequest(run_id=self.id), timeout)
+        yield from self._until_ended("WaitRun", wire.WaitRunRequest(run_id=self.id), Deadline(timeout))
         return (yield from self._view())
 
     @operation
@@ -237,15 +240,37 @@ class BaseRun(Connected):
             yield Pause(pause)
 
         request = wire.WaitRunRequest(
-            run_id=self.id, wait_seconds=_LONG_POLL_SECONDS, after_version=last.view.version
+            run_id=self.id, wait_seconds=LONG_POLL_SECONDS, after_version=last.view.version
         )
         while (
-            yield Call("WaitRun", request, _LONG_POLL_SECONDS + _REPLY_SECONDS)
+            yield Call("WaitRun", request, LONG_POLL_SECONDS + REPLY_SECONDS)
         ).version == last.view.version:
             pass
 
-    def _result(self, timeout: Duration | None) -> CallSequence[Any]:
-        reply = yield from self._until_ended("GetResult", wire.GetResultRequest(run_id=self.id), timeout)
+    def _call(
+        self, name: str, payload: Any, returns: Any, id: str | None, timeout: Duration | None
+    ) -> CallSequence[Any]:
+        validation.check_name(name, "the call's name")
+        validation.check_name(id := request_id() if id is None else id, "id")
+        codec, deadline, packed = codec_for(returns), Deadline(timeout), PLAIN.pack(payload, "payload")
+        request = wire.CallRunRequest(
+            run_id=self.id, name=name, payload_json=packed.json, payload_hints=packed.hints, id=id
+        )
+
+        reply = yield deadline.first_poll("CallRun", request, self._timeout)
+        if not reply.HasField("answer"):
+            what = f"has not answered call {name!r}, whose id is {id!r},"
+            reply = yield from self._poll("CallRun", request, deadline, what, _has_answer)
+        if reply.HasField("refusal"):
+            raise failure_of(reply.refusal)
+        return codec.decode(reply.reply_json, "the reply", reply.reply_hints)
+
+    def _result(self, deadline: Deadline, reply: wire.GetResultResponse | None = None) -> CallSequence[Any]:
+        """Return the run's result. `reply` is the answer to a first long poll, if one was made."""
+        if reply is None or not views.run_status(reply.status).is_terminal:
+            reply = yield from self._until_ended("GetResult", wire.GetResultRequest(run_id=self.id), deadline)
+        assert reply is not None
+
         status = views.run_status(reply.status)
 
         if status is RunStatus.CANCELLED:
@@ -262,31 +287,35 @@ class BaseRun(Connected):
                 "upgrade the client"
             )
 
-        codec = PLAIN if self._handler is None else self._handler._signature.output
-        return codec.decode(reply.output_json, "result", reply.output_hints)
+        return self._result_codec().decode(reply.output_json, "result", reply.output_hints)
 
-    def _until_ended(self, method: str, request: Any, timeout: Duration | None) -> CallSequence[Any]:
-        """Repeat a long poll until the run has ended, and return the last reply. This outlasts server outages."""
-        allowed = inf if timeout is None else seconds(timeout, "timeout")
-        if isnan(allowed):
-            raise InvalidRequest("timeout must be a number of seconds, not NaN")
-        deadline = time.monotonic() + allowed
+    def _until_ended(self, method: str, request: Any, deadline: Deadline) -> CallSequence[Any]:
+        def has_ended(reply: Any) -> CallSequence[bool]:
+            return self._has_ended(views.run_status(reply.status))
 
+        return self._poll(method, request, deadline, "has not ended", has_ended)
+
+    def _poll(
+        self,
+        method: str,
+        request: Any,
+        deadline: Deadline,
+        what: str,
+        is_last: Callable[[Any], CallSequence[bool]],
+    ) -> CallSequence[Any]:
+        """Repeat a long poll until its reply `is_last`, and return that reply. This outlasts server outages."""
         while True:
-            request.wait_seconds = wait = min(max(deadline - time.monotonic(), 0), _LONG_POLL_SECONDS)
             try:
-                reply = yield Call(method, request, wait + _REPLY_SECONDS)
-                has_ended = yield from self._has_ended(views.run_status(reply.status))
-            except Unavailable as error:
-                why = f": {error}"
-            else:
-                if has_ended:
+                reply = yield deadline.poll(method, request)
+                if (yield from is_last(reply)):
                     return reply
                 why = ""
+            except Unavailable as error:
+                why = f": {error}"
 
-            if not time.monotonic() < deadline:
+            if deadline.has_passed:
                 why = why or (yield from self._waiting_on())
-                raise TimeoutError(f"run {self.id} has not ended after {allowed:g} s{why}")
+                raise TimeoutError(f"run {self.id} {what} after {deadline.allowed:g} s{why}")
 
     def _has_ended(self, status: RunStatus) -> CallSequence[bool]:
         """Return whether the run has ended. For a status that this release does not know, ask the server."""
@@ -304,7 +333,7 @@ class BaseRun(Connected):
         """
         request = wire.GetRunRequest(run_id=self.id, page_token=_PAGE_WITHOUT_STAGES)
         try:
-            reason = (yield Call("GetRun", request, _REPLY_SECONDS)).run.waiting_on
+            reason = (yield Call("GetRun", request, REPLY_SECONDS)).run.waiting_on
         except PerdureError:
             return ""
         return f": {reason}" if reason else ""
@@ -330,6 +359,11 @@ class BaseRun(Connected):
             setattr(stage, _FIELD_OF_PART[part], "".join((yield from pages("ReadStage", request, "text"))))
 
 
+def _has_answer(reply: wire.CallRunResponse) -> CallSequence[bool]:
+    yield from ()
+    return reply.HasField("answer")
+
+
 class Run(BaseRun, BlockingDriver, Generic[Result]):
     """A handle on a run, as `Client.start` and `Client.get_run` return it.
 
@@ -341,8 +375,46 @@ class Run(BaseRun, BlockingDriver, Generic[Result]):
 
         If `timeout` passes first, this raises `TimeoutError`, and the run goes on.
         """
-        result: Result = self._drive(self._result(timeout))
+        result: Result = self._drive(self._result(Deadline(timeout)))
         return result
+
+    @overload
+    def call(
+        self,
+        name: str,
+        payload: Any = None,
+        *,
+        returns: type[T],
+        id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> T: ...
+    @overload
+    def call(
+        self,
+        name: str,
+        payload: Any = None,
+        *,
+        returns: Any = Any,
+        id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any: ...
+    def call(
+        self,
+        name: str,
+        payload: Any = None,
+        *,
+        returns: Any = Any,
+        id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any:
+        """Send a call, which the workflow takes with `workflow.receive`, and return its reply as `returns`.
+
+        This raises the `Failure` with which the workflow refuses the call, `InvalidRequest` if the payload does not fit
+        the workflow's type, or `Conflict` if the run ends without answering. If `timeout` passes first, this raises
+        `TimeoutError`, and the call stays in the run's inbox. A call with the name and the `id` of an earlier one is
+        not delivered, and gets that call's answer.
+        """
+        return self._drive(self._call(name, payload, returns, id, timeout))
 
     def watch(self) -> Iterator[views.RunView]:
         """Yield a view of the run now, and again after each change, until the run ends.
@@ -366,8 +438,40 @@ class AsyncRun(BaseRun, AsyncDriver, Generic[Result]):
 
     async def result(self, timeout: Duration | None = None) -> Result:
         """See `Run.result`."""
-        result: Result = await self._drive(self._result(timeout))
+        result: Result = await self._drive(self._result(Deadline(timeout)))
         return result
+
+    @overload
+    async def call(
+        self,
+        name: str,
+        payload: Any = None,
+        *,
+        returns: type[T],
+        id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> T: ...
+    @overload
+    async def call(
+        self,
+        name: str,
+        payload: Any = None,
+        *,
+        returns: Any = Any,
+        id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any: ...
+    async def call(
+        self,
+        name: str,
+        payload: Any = None,
+        *,
+        returns: Any = Any,
+        id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any:
+        """See `Run.call`."""
+        return await self._drive(self._call(name, payload, returns, id, timeout))
 
     async def watch(self) -> AsyncIterator[views.RunView]:
         """See `Run.watch`. Use it with `async for`."""

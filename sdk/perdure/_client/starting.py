@@ -1,56 +1,26 @@
 """Builds and batches the requests that start runs."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypedDict, Unpack
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from perdure._client.drivers import Call, CallSequence
 from perdure._client.request_ids import request_id
-from perdure._definitions.arguments import Duration, optional_seconds
-from perdure._definitions.pipeline import Pipeline, as_pipeline, pipeline_message
-from perdure._shared import limits, validation
+from perdure._definitions.pipeline import Pipeline
+from perdure._definitions.stage import HandlerOrName
+from perdure._definitions.start_options import StartOptions, start_message
+from perdure._shared import limits
 from perdure._shared.errors import InvalidRequest, PerdureError
 from perdure._shared.status_codes import error_of
 from perdure._util.tracing import start_span
 from perdure.v1 import run_service_pb2 as wire
 
 
-class StartOptions(TypedDict, total=False):
-    """The keyword arguments of `start`.
-
-    - `idempotency_key` makes a repeated start return the run that already exists.
-    - `delay` is how long the run waits before its stages begin.
-    - `priority` is the default priority of the run's stages.
-    - `labels`, `values` and `secrets` are added to the pipeline's own, for this run only.
-    """
-
-    idempotency_key: str | None
-    delay: Duration | None
-    priority: int | None
-    labels: Mapping[str, str] | None
-    values: Mapping[str, Any] | None
-    secrets: Mapping[str, Any] | None
-
-
-def start_request(pipeline: Pipeline, **options: Unpack[StartOptions]) -> wire.StartRunRequest:
-    if unknown := options.keys() - StartOptions.__optional_keys__:
-        raise TypeError(f"start() got an unexpected keyword argument {min(unknown)!r}")
-
-    key = options.get("idempotency_key")
-    if key is not None:
-        validation.check_name(key, "idempotency_key")
-
-    message = pipeline_message(
-        pipeline,
-        options.get("labels"),
-        options.get("values"),
-        options.get("secrets"),
-        options.get("priority"),
-    )
-    message.delay_seconds = optional_seconds(options.get("delay"), "delay") or 0
+def start_request(work: Pipeline | HandlerOrName, input: Any, options: StartOptions) -> wire.StartRunRequest:
+    message = start_message(work, input, options)
     traceparent, tracestate = start_span(message.name)
     return wire.StartRunRequest(
         pipeline=message,
-        idempotency_key=key,
+        idempotency_key=options.get("idempotency_key"),
         request_id=request_id(),
         traceparent=traceparent,
         tracestate=tracestate,
@@ -67,8 +37,7 @@ def start_many(
         raise InvalidRequest(f"there are {len(given)} pipelines but {len(keys)} idempotency_keys")
 
     requests = [
-        start_request(as_pipeline(each, None), idempotency_key=key)
-        for each, key in zip(given, keys, strict=True)
+        start_request(each, None, {"idempotency_key": key}) for each, key in zip(given, keys, strict=True)
     ]
     outcomes: list[wire.StartRunResponse | PerdureError] = []
     for batch in _batches(requests):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime
 from typing import Any
 
@@ -58,6 +58,8 @@ class SignalView:
     sent_at: datetime
     payload: Any
     reason: str | None = None
+    # The signal is a call, whose sender waits for an answer.
+    is_call: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,9 @@ class RunSummary:
 
     `failed_stage` is the first stage that failed with no retry left, and `error` is that stage's error. `version`
     can be passed as `seen_version` to the methods of `Run`.
+
+    `method` is set if the run is a call of the entity `name`. `waiting_behind` is the id of the run that has the key
+    for which this run waits. `successor` is the id of the run that got the signals which this run had left unread.
     """
 
     id: str
@@ -117,6 +122,12 @@ class RunSummary:
     schedule: str | None
     scheduled_for: datetime | None
     version: int
+    _: KW_ONLY
+    key: str | None = None
+    method: str | None = None
+    is_waiting_for_turn: bool = False
+    waiting_behind: str | None = None
+    successor: str | None = None
 
     @property
     def is_terminal(self) -> bool:
@@ -212,6 +223,11 @@ def run_summary(run: run_pb2.RunSummary) -> RunSummary:
         schedule=run.schedule or None,
         scheduled_for=_time(run, "scheduled_for"),
         version=run.version,
+        key=run.key or None,
+        method=run.method or None,
+        is_waiting_for_turn=run.waiting_for_turn,
+        waiting_behind=run.waiting_behind or None,
+        successor=run.successor or None,
     )
 
 
@@ -227,6 +243,7 @@ def run_view(first_page: run_service_pb2.GetRunResponse, stages: list[run_pb2.St
                 each.sent_at.ToDatetime(UTC),
                 _payload(each.payload_json),
                 each.reason or None,
+                each.call,
             )
             for each in first_page.unread_signals
         ],

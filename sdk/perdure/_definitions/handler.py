@@ -121,6 +121,10 @@ class Handler(Generic[Input, Output]):
     def __repr__(self) -> str:
         return f"<Handler {self.name!r}>"
 
+    def _read_annotations(self) -> None:
+        """Raise `InvalidRequest` if an annotation can't be used."""
+        _ = self._signature.input, self._signature.output
+
     def _with_function(self, fn: Callable[..., Any]) -> "Handler[Any, Any]":
         """Return a copy that runs `fn` under the same name and options. Tests use this to override a handler."""
         changed = copy.copy(self)

@@ -137,3 +137,32 @@ def retry_message(retry: Retry, field: str) -> pipeline_pb2.Retry:
         jitter=bool(retry.jitter),
         on=None if retry.on is None else _retried_names(retry.on),
     )
+
+
+@dataclass(frozen=True)
+class Debounce:
+    """Collects the starts of one key that come close together into one run.
+
+    The run begins after `quiet` with no new start, or `longest` after the first start, or at `count` starts. With
+    `keep="last"` its input is that of the last start. With `keep="all"` it is the list of all their inputs, in order.
+    """
+
+    quiet: Duration
+    longest: Duration | None = None
+    count: int | None = None
+    keep: Literal["last", "all"] = "last"
+
+
+def debounce_message(debounce: Debounce) -> pipeline_pb2.Debounce:
+    if not isinstance(debounce, Debounce):
+        raise InvalidRequest(
+            f"debounce must be a Debounce, such as Debounce(quiet=10), not {type(debounce).__name__}"
+        )
+    if debounce.keep not in ("last", "all"):
+        raise InvalidRequest(f"debounce.keep must be 'last' or 'all', not {debounce.keep!r}")
+    return pipeline_pb2.Debounce(
+        quiet_seconds=seconds(debounce.quiet, "debounce.quiet"),
+        longest_seconds=optional_seconds(debounce.longest, "debounce.longest"),
+        count=None if debounce.count is None else whole_number(debounce.count, "debounce.count"),
+        keep_all=debounce.keep == "all",
+    )

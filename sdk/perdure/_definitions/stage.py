@@ -132,6 +132,10 @@ def handler_name(handler: HandlerOrName) -> str:
         raise InvalidRequest(".options(...) is for a workflow's steps; give the options to the stage instead")
     if isinstance(handler, Handler):
         return handler.name
+    if isinstance(handler, type):
+        raise InvalidRequest(
+            f"handler is the class {handler.__name__}; call an entity with client.entity(...)"
+        )
     if callable(handler):
         raise InvalidRequest("handler is a plain function: decorate it with @app.handler, or give its name")
     return sendable_text(handler, "handler")

@@ -42,6 +42,7 @@ class Codec:
     """
 
     def __init__(self, annotation: Any = Any) -> None:
+        self.type = annotation
         self._annotation = None if annotation is Any else _packing().Annotation(annotation)
 
     def encode(self, value: Any, field: str) -> str:

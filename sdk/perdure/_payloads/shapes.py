@@ -24,6 +24,8 @@ from perdure._payloads.errors import PayloadError
 # The prefix of this SDK's hints. Hints with another prefix come from another SDK, and are ignored.
 _FORMAT = "py1"
 PLAIN_HINTS = f"{_FORMAT}[]"
+# The prefix of the hints that the server makes for a list of debounced inputs. See `Debounce` in pipeline.proto.
+_BATCH = "list"
 _CACHED_SIZE = 2048
 
 T = TypeVar("T")
@@ -117,6 +119,8 @@ def to_hints(table: Table) -> str:
 
 
 def from_hints(hints: str) -> Table:
+    if hints.startswith(f"{_BATCH}["):
+        return _from_batch(hints.removeprefix(_BATCH))
     if not hints.startswith(f"{_FORMAT}["):
         return NO_HINTS
 
@@ -129,6 +133,29 @@ def from_hints(hints: str) -> Table:
         if not all(0 <= index < position and count > 0 for index, count in runs):
             raise PayloadError("its hints are damaged")
     return table
+
+
+def _from_batch(pairs_json: str) -> Table:
+    """Return the table of a list, given the hints of its items. Each item's table is appended to the list's."""
+    try:
+        pairs = adapter(list[tuple[pydantic.PositiveInt, str]]).validate_json(pairs_json)
+    except ValueError:
+        raise PayloadError("its hints are damaged") from None
+
+    table, index_of = [JSON], {}
+    for hints in dict.fromkeys(hints for _, hints in pairs):
+        of_item = from_hints(hints)[1:] if hints.startswith(_FORMAT) else ()
+        table += [_shifted(shape, len(table) - 1) for shape in of_item]
+        index_of[hints] = len(table) - 1 if of_item else 0
+    return (*table, Shape("list", items=tuple((index_of[hints], count) for count, hints in pairs)))
+
+
+def _shifted(shape: Shape, offset: int) -> Shape:
+    def moved(runs: Runs) -> Runs:
+        return tuple((index and index + offset, count) for index, count in runs)
+
+    fields = tuple((name, index and index + offset) for name, index in shape.fields)
+    return shape._replace(items=moved(shape.items), keys=moved(shape.keys), fields=fields)
 
 
 @lru_cache(maxsize=32)

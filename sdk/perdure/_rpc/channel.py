@@ -29,7 +29,7 @@ _MOST_STREAMED_BYTES = 128 * limits.KIB
 # Long polls use a separate batch stream, so that a full stream of short calls can close without waiting for
 # them. Also, a worker ends a waiting Lease call by sending another, and sharing a stream takes both to the
 # same server even through a load balancer.
-_LONG_POLLS = {"Lease", "GetResult", "WaitRun"}
+_LONG_POLLS = {"Lease", "GetResult", "WaitRun", "CallRun", "CallEntity"}
 # How many health checks to send at once. A round-robin proxy with at most this many servers sends one to each.
 _CHECKS_AT_ONCE = 8
 

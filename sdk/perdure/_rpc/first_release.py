@@ -32,6 +32,10 @@ def ignored_feature(method: str, request: Any) -> str | None:
     """Name what the first release's server would ignore in a client's request, if anything."""
     if method in _WITH_SEEN_VERSION and request.HasField("seen_version"):
         return "seen_version"
+    if (method == "StartRun" and request.pipeline.key) or (method == "ListRuns" and request.key):
+        return "key="
+    if method == "PutPolicy" and request.policy.HasField("open_runs"):
+        return "open_runs"
     for each in _WITH_RETRY[method](request) if method in _WITH_RETRY else ():
         if each.HasField("retry") and any(map(_CLASS_NAME.fullmatch, each.retry.on)):
             return "exception classes in Retry(on=)"

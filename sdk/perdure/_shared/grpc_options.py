@@ -3,6 +3,7 @@
 from perdure._shared import limits
 from perdure.v1 import (
     batch_service_pb2,
+    entity_service_pb2,
     key_service_pb2,
     log_service_pb2,
     outline_service_pb2,
@@ -15,6 +16,7 @@ from perdure.v1 import (
 SERVICES = [
     worker_service_pb2.DESCRIPTOR.services_by_name["WorkerService"],
     run_service_pb2.DESCRIPTOR.services_by_name["RunService"],
+    entity_service_pb2.DESCRIPTOR.services_by_name["EntityService"],
     outline_service_pb2.DESCRIPTOR.services_by_name["OutlineService"],
     log_service_pb2.DESCRIPTOR.services_by_name["LogService"],
     schedule_service_pb2.DESCRIPTOR.services_by_name["ScheduleService"],

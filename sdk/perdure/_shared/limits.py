@@ -33,6 +33,13 @@ STAGES_STARTED_BY_TURN = 110_000
 RUN_BYTES = 192 * MIB
 SCHEDULED_PIPELINE_BYTES = 8 * MIB
 UNREAD_SIGNALS = 100_000
+UNANSWERED_CALLS = 100_000
+# How many names one wait for a signal may have.
+SIGNAL_NAMES = 64
+# How many runs may wait for their turn behind one key.
+RUNS_BEHIND_KEY = 100_000
+# For an entity's state and a call's input together, which must fit in one reply.
+STATE_AND_INPUT_BYTES = 3 * MIB
 PATCHES = 250
 # How many checksums of field names a workflow may store, in order to detect renamed fields on replay.
 UNMATCHED_NAMES = 4096

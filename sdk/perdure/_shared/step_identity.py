@@ -1,6 +1,7 @@
 """How a workflow's step gets its name and its idempotency key. A worker derives both for a step that it runs itself."""
 
 import hashlib
+from collections.abc import Iterable
 
 from perdure._shared import limits
 
@@ -31,3 +32,8 @@ def stage_key(prefix: str, target: str, place: str) -> str:
 
 def idempotency_key(run_id: str, stage_key: str, completions: int) -> str:
     return f"{run_id}-{stage_key}-{completions}"
+
+
+def signal_target(names: Iterable[str]) -> str:
+    """Return the target of a wait for these signals. The order of the names does not matter."""
+    return " | ".join(sorted(names))

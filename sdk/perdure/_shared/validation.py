@@ -150,3 +150,43 @@ def page_number(page_token: str) -> int:
     if not re.fullmatch("[0-9]{0,9}", page_token):
         raise InvalidRequest(BAD_PAGE_TOKEN)
     return int(page_token or 0)
+
+
+def check_key_options(pipeline: pipeline_pb2.Pipeline) -> None:
+    """Check a start's key, and the options that need one."""
+    given = {
+        "if_open": bool(pipeline.if_open),
+        "signal": pipeline.HasField("signal"),
+        "debounce": pipeline.HasField("debounce"),
+    }
+    if not pipeline.key:
+        for option in filter(given.get, given):
+            raise InvalidRequest(f"{option} needs a key, which says what runs it concerns")
+        return
+
+    check_name(pipeline.key, "key")
+    if pipeline.if_open not in pipeline_pb2.IfOpen.values():
+        raise InvalidRequest(f"if_open must be fail, use, queue or replace, not {pipeline.if_open}")
+    if given["signal"]:
+        check_name(pipeline.signal.name, "the signal's name")
+    if given.pop("debounce"):
+        given["delay"] = bool(pipeline.delay_seconds)
+        for option in filter(given.get, given):
+            raise InvalidRequest(
+                f"{option} does not go with debounce, which decides when each start's run begins"
+            )
+        check_debounce(pipeline.debounce)
+        if pipeline.debounce.keep_all and not (len(pipeline.stages) == 1 and pipeline.stages[0].handler):
+            raise InvalidRequest("keep='all' needs one handler or workflow, to which it can give the inputs")
+
+
+def check_debounce(debounce: pipeline_pb2.Debounce) -> None:
+    check_seconds(debounce.quiet_seconds, "debounce.quiet", zero_allowed=True)
+    if debounce.HasField("longest_seconds"):
+        check_seconds(debounce.longest_seconds, "debounce.longest")
+        if debounce.longest_seconds < debounce.quiet_seconds:
+            raise InvalidRequest(
+                f"debounce.longest ({debounce.longest_seconds:g}) is below debounce.quiet ({debounce.quiet_seconds:g})"
+            )
+    if debounce.HasField("count") and debounce.count < 1:
+        raise InvalidRequest(f"debounce.count must be at least 1, not {debounce.count}")

@@ -31,7 +31,7 @@ async def open_app(app: App, stack: AsyncExitStack) -> dict[str, ServedHandler]:
     """Enter each app's lifespan once, outermost first, and return the handlers by name."""
     for handler in app.handlers.values():
         # An annotation that can't be used should stop the worker now, not fail a stage later.
-        _ = handler._signature.input, handler._signature.output
+        handler._read_annotations()
     if any(handler._offer.workflow for handler in app.handlers.values()):
         check_this_python()
 

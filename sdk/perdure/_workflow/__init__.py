@@ -7,5 +7,6 @@ Start with `instance.py`, which feeds a history to the code. `api.py` is `perdur
 - `history/` checks that the code still fits its history.
 - `failures/` tracks the code's errors, and whether it compensated for them.
 - `determinism/` catches code that reads the clock or does I/O.
-- `ending.py` decides when and how the code has ended.
+- `handles.py` reaches other runs and entities.
+- `main.py` calls the code, and `ending.py` decides when and how the code has ended.
 """

@@ -8,16 +8,27 @@ from typing import Any, NoReturn, TypeVar, Unpack, overload
 from uuid import UUID
 
 from perdure._client.views import DecisionView
-from perdure._definitions.arguments import Duration, optional_seconds
+from perdure._definitions.arguments import Duration
+from perdure._definitions.entity import EntityDefinition
 from perdure._definitions.handler import Handler, StepOptions
-from perdure._definitions.pipeline import Pipeline, as_pipeline, pipeline_message
+from perdure._definitions.options import Debounce
+from perdure._definitions.pipeline import Pipeline
 from perdure._definitions.stage import HandlerOrName, Stage
+from perdure._definitions.start_options import (
+    OptionsWithoutDebounce,
+    StartOptions,
+    input_codec,
+    start_message,
+)
 from perdure._payloads.codec import PLAIN, codec_for
 from perdure._shared import limits, validation
+from perdure._shared.errors import InvalidRequest
 from perdure._workflow.determinism import Unchecked
 from perdure._workflow.failures.errors import ContinueAsNew
+from perdure._workflow.handles import WorkflowEntity, WorkflowRun
 from perdure._workflow.instance import current
-from perdure._workflow.steps import calls
+from perdure._workflow.steps import calls, messages
+from perdure._workflow.steps.messages import Message
 from perdure.v1 import workflow_pb2 as wire
 
 T = TypeVar("T")
@@ -31,6 +42,16 @@ class _Workflow:
     def run_id(self) -> str:
         """The id of the run."""
         return current("workflow.run_id").state.run_id
+
+    @property
+    def key(self) -> str | None:
+        """The key that the run was started with, or in an entity's method the entity's key. Otherwise None."""
+        return current("workflow.key").state.key
+
+    @property
+    def labels(self) -> MutableMapping[str, str]:
+        """The run's labels as they were when the workflow started, plus its own changes, which lists filter by."""
+        return current("workflow.labels").state.labels
 
     @property
     def scheduled_for(self) -> datetime | None:
@@ -77,7 +98,12 @@ class _Workflow:
 
     def continue_as_new(self, input: Any = None) -> NoReturn:
         """Start the workflow again with this input, under the same run id, with an empty history."""
-        packed = current("workflow.continue_as_new()").state.handler._signature.pack_input(input)
+        handler = current("workflow.continue_as_new()").state.handler
+        if isinstance(handler, EntityDefinition):
+            raise InvalidRequest(
+                "an entity's method cannot continue as new; send the entity another call instead"
+            )
+        packed = handler._signature.pack_input(input)
         packed.check_size("the input of continue_as_new")
         raise ContinueAsNew(packed)
 
@@ -120,6 +146,25 @@ class _Workflow:
             wire.STEP_KIND_SIGNAL, name, stage, codec_for(type)
         )
 
+    @overload
+    def receive(self, name: str, type: type[T], *, timeout: Duration | None = None) -> Step[Message[T]]: ...
+    @overload
+    def receive(
+        self, name: str | Mapping[str, Any], type: Any = Any, *, timeout: Duration | None = None
+    ) -> Step[Message[Any]]: ...
+    def receive(
+        self, name: str | Mapping[str, Any], type: Any = Any, *, timeout: Duration | None = None
+    ) -> Step[Message[Any]]:
+        """Make a step that waits for the oldest signal or call with this name, and returns it as a `Message`.
+
+        To wait for any of several names, pass a mapping of each name to the type of its payload. A call whose payload
+        does not fit is refused, and the wait goes on. The rest is as in `wait_for_signal`.
+        """
+        if not isinstance(name, str) and not (isinstance(name, Mapping) and type is Any):
+            raise InvalidRequest("receive takes a name and a type, or else one mapping of names to types")
+        types = {name: type} if isinstance(name, str) else name
+        return messages.receive(current("workflow.receive()").steps, types, timeout)
+
     def approval(
         self, name: str, message: str | None = None, *, timeout: Duration | None = None
     ) -> Step[DecisionView]:
@@ -129,43 +174,51 @@ class _Workflow:
         return _approval(name, message, timeout)
 
     @overload
-    def start(
-        self,
-        work: Handler[T, Any],
-        input: T = ...,
-        *,
-        delay: Duration | None = None,
-        labels: Mapping[str, str] | None = None,
-    ) -> Step[str]: ...
+    def start(self, work: Handler[T, Any], input: T = ..., **options: Unpack[StartOptions]) -> Step[str]: ...
     @overload
     def start(
         self,
-        work: Pipeline | str,
-        input: Any = None,
+        work: Handler[list[T], Any],
+        input: T,
         *,
-        delay: Duration | None = None,
-        labels: Mapping[str, str] | None = None,
+        debounce: Debounce,
+        **options: Unpack[OptionsWithoutDebounce],
+    ) -> Step[str]: ...
+    @overload
+    def start(
+        self, work: Pipeline | str, input: Any = None, **options: Unpack[StartOptions]
     ) -> Step[str]: ...
     def start(
-        self,
-        work: Pipeline | HandlerOrName,
-        input: Any = None,
-        *,
-        delay: Duration | None = None,
-        labels: Mapping[str, str] | None = None,
+        self, work: Pipeline | HandlerOrName, input: Any = None, **options: Unpack[StartOptions]
     ) -> Step[str]:
-        """Make a step that starts a separate run, exactly once, and returns its id. That run can outlive this one."""
-        pipeline = pipeline_message(as_pipeline(work, input), labels)
-        pipeline.delay_seconds = optional_seconds(delay, "delay") or 0
+        """Make a step that starts a separate run, exactly once, and returns its id. That run can outlive this one.
 
+        The options are those of `Client.start`.
+        """
+        pipeline = start_message(work, input, options)
         stage = Stage(f"start {pipeline.name}"[: limits.NAME_LENGTH], "")
         if input is not None:
             first = pipeline.stages[0]
             stage._message.input_json, stage._message.input_hints = first.input_json, first.input_hints
-        input_codec = work._signature.input if isinstance(work, Handler) else PLAIN
+        if pipeline.key or options.get("idempotency_key"):
+            stage._message.run_request.start.idempotency_key = options.get("idempotency_key") or ""
         return current("workflow.start()").steps.from_stage(
-            wire.STEP_KIND_START, pipeline.name, stage, PLAIN, input_codec, pipeline
+            wire.STEP_KIND_START, pipeline.name, stage, PLAIN, input_codec(work, options), pipeline
         )
+
+    def get_run(self, id: str) -> WorkflowRun:
+        """Return a handle on another run, whose `result`, `signal`, `call` and `cancel` are steps to await."""
+        current("workflow.get_run()")
+        return WorkflowRun(id)
+
+    @overload
+    def entity(self, entity: type[T], key: str) -> WorkflowEntity[T]: ...
+    @overload
+    def entity(self, entity: str, key: str) -> WorkflowEntity[Any]: ...
+    def entity(self, entity: type | str, key: str) -> Any:
+        """Return a handle on an entity, whose `call`, `send`, `state` and `delete` are steps to await."""
+        current("workflow.entity()")
+        return WorkflowEntity(entity, key)
 
 
 def _approval(name: str, message: str | None, timeout: Duration | None) -> Step[DecisionView]:

@@ -33,6 +33,7 @@ from perdure._workflow.failures.compensation import CompensationTracker
 from perdure._workflow.failures.unhandled import UnhandledErrors
 from perdure._workflow.history.pending_steps import describe
 from perdure._workflow.history.unknown_records import unknown_part
+from perdure._workflow.main import main
 from perdure._workflow.state import WorkflowState
 from perdure._workflow.steps.calls import StepFactory
 from perdure._workflow.steps.open_steps import OpenSteps
@@ -180,17 +181,14 @@ class WorkflowInstance:
         state.start(entry.started, entry.time)
         self._guard.is_on = state.rules > 1
 
-        async def main(input: Packed) -> Any:
-            signature = state.handler._signature
-            args, kwargs = signature.bind(input.json, None, input.hints, rules=state.rules)
-            if input.json and signature.takes_input:
-                value = next(iter([*args, *kwargs.values()]))
-                await state.refuse_renamed_fields("its input", "", signature.input, input, value)
-                state.keep_defaults(signature.input, input, value)
-            return await state.handler.fn(*args, **kwargs)
-
-        input = Packed(entry.started.input_json, entry.started.input_hints)
-        state.main = self.loop.create_task(main(input), context=contextvars.Context())
+        started, entity = entry.started, entry.started.entity
+        input, entity_state = (
+            Packed(started.input_json, started.input_hints),
+            Packed(entity.state_json, entity.state_hints),
+        )
+        state.main = self.loop.create_task(
+            main(state, input, entity.method, entity_state), context=contextvars.Context()
+        )
 
     # The `RunningWorkflow` protocol, through which handlers and the transport reach this instance.
 

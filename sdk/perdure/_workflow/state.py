@@ -15,13 +15,14 @@ from perdure._context.values import Values
 from perdure._definitions.handler import Handler
 from perdure._payloads.codec import Codec, Packed
 from perdure._shared import limits, truncation
-from perdure._shared.errors import InvalidRequest
+from perdure._shared.errors import Failure, InvalidRequest
 from perdure._workflow.event_loop.futures import WorkflowTask
 from perdure._workflow.event_loop.loop import WorkflowLoop
 from perdure._workflow.history import generated_defaults
 from perdure._workflow.history.patches import Patches
 from perdure._workflow.history.pending_steps import PendingStep
 from perdure._workflow.history.renamed_fields import RenamedFields
+from perdure._workflow.labels import WorkflowLabels
 from perdure._workflow.values import WorkflowValues
 from perdure.v1 import workflow_pb2 as wire
 from perdure.v1.worker_service_pb2 import Task
@@ -43,6 +44,10 @@ class TurnOutput:
     patches: dict[str, int] = field(default_factory=dict)
     logs: list[tuple[str, int]] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
+    # By the number of the step that took each call: its reply or its refusal.
+    answers: dict[int, Packed | Failure] = field(default_factory=dict)
+    # The labels that the code has set, with None for each that it has deleted.
+    labels: dict[str, str | None] = field(default_factory=dict)
 
 
 class WorkflowState:
@@ -55,6 +60,11 @@ class WorkflowState:
         self.run_id = run_id
         self.scheduled_for = scheduled_for
         self.loop = loop
+        # The signature of the workflow's function or, once it is known, of the entity's method.
+        self.signature = handler._signature
+        self.key: str | None = None
+        # If the workflow is a call of an entity: the instance that has the entity's state.
+        self.entity: Any = None
         # The task that runs the workflow's function. None until the history's first entry has been read.
         self.main: WorkflowTask | None = None
 
@@ -92,6 +102,7 @@ class WorkflowState:
 
         self._values_checked_at = 0
         self._snapshot: Task | None = None
+        self._first_labels: Mapping[str, str] = {}
 
     @cached_property
     def log(self) -> AttemptLogger:
@@ -104,6 +115,10 @@ class WorkflowState:
     @cached_property
     def uuids(self) -> Random:
         return Random(f"uuid {self._seed}")
+
+    @cached_property
+    def labels(self) -> WorkflowLabels:
+        return WorkflowLabels(self._first_labels, self._write_label)
 
     @property
     def values(self) -> Values:
@@ -123,10 +138,18 @@ class WorkflowState:
     def is_replaying(self) -> bool:
         return self.entries <= self.replay_until
 
+    @property
+    def is_recording(self) -> bool:
+        """Whether what the code does now is new, and so has to be sent to the server."""
+        return not self.is_replaying and not self.is_evicted
+
     def start(self, started: wire.HistoryEntry.Started, time: Timestamp) -> None:
-        """Take the rules, the random seed, the start time and the context from the history's first entry."""
+        """Take what the code begins with, such as its random seed and its context, from the history's first entry."""
         self._started_micros, self._seed = time.ToMicroseconds(), started.seed
         self.rules = started.rules or 1
+        self.key = started.key or None
+        if started.labels:
+            self._first_labels = dict(started.labels)
         # The context is copied, so that the whole reply in which it came need not be kept in memory.
         if started.values_json or started.secrets_json:
             self._snapshot = Task(
@@ -142,8 +165,7 @@ class WorkflowState:
         self.loop.elapsed = (self.now_micros - self._started_micros) / 1e6
 
     def patched(self, patch_id: str) -> bool:
-        may_record = not self.is_replaying and not self.is_evicted
-        answer, is_new = self.patches.answer(patch_id, self.entries, may_record=may_record)
+        answer, is_new = self.patches.answer(patch_id, self.entries, may_record=self.is_recording)
         if is_new:
             self.output.patches[patch_id] = self.entries
         return answer
@@ -171,7 +193,7 @@ class WorkflowState:
             self.stall(f"would lose part of {what}: {loss}")
             await self.loop.create_future()
 
-    def keep_defaults(self, codec: Codec, payload: Packed, value: Any) -> None:
+    def keep_defaults(self, codec: Codec, payload: Packed, value: Any, *, is_state: bool = False) -> None:
         """If reading the latest entry's `payload` as `value` generated defaults, send them to be stored for replays."""
         try:
             filled = generated_defaults.filled(codec, payload, value) if codec.has_default_factories else None
@@ -184,7 +206,12 @@ class WorkflowState:
             return
         if filled is not None:
             self.output.filled.append(
-                wire.FilledPayload(entry=self.entries, value_json=filled.json, value_hints=filled.hints)
+                wire.FilledPayload(
+                    entry=self.entries,
+                    value_json=filled.json,
+                    value_hints=filled.hints,
+                    entity_state=is_state,
+                )
             )
 
     def stall(self, why: str) -> None:
@@ -192,8 +219,12 @@ class WorkflowState:
         self.stall_reason = self.stall_reason or f"workflow {self.handler.name!r} {why}"
         self.loop.is_halted = not self.is_evicted
 
+    def _write_label(self, key: str, value: str | None) -> None:
+        if self.is_recording:
+            self.output.labels[key] = value
+
     def _write_log(self, message: str, level: int, _time: float) -> None:
-        if not self.is_replaying and not self.is_evicted and len(self.output.logs) <= limits.LOG_LINES:
+        if self.is_recording and len(self.output.logs) <= limits.LOG_LINES:
             if self.values_in_use is not None:
                 self.values_in_use.mask_secrets()
             self.output.logs.append((truncation.cut(message, limits.LOG_LINE_BYTES), level))

@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
+from perdure.v1 import run_request_pb2 as perdure_dot_v1_dot_run__request__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19perdure/v1/pipeline.proto\x12\nperdure.v1\x1a\x1cgoogle/protobuf/struct.proto\"\xa5\x04\n\x08Pipeline\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x06stages\x18\x02 \x03(\x0b\x32\x11.perdure.v1.Stage\x12\x30\n\x06labels\x18\x03 \x03(\x0b\x32 .perdure.v1.Pipeline.LabelsEntry\x12\x39\n\x0bvalues_json\x18\x04 \x03(\x0b\x32$.perdure.v1.Pipeline.ValuesJsonEntry\x12;\n\x0csecrets_json\x18\x05 \x03(\x0b\x32%.perdure.v1.Pipeline.SecretsJsonEntry\x12\x0e\n\x06result\x18\x06 \x01(\t\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x15\n\rdelay_seconds\x18\x08 \x01(\x01\x12;\n\x0cvalues_hints\x18\t \x03(\x0b\x32%.perdure.v1.Pipeline.ValuesHintsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0fValuesJsonEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10SecretsJsonEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10ValuesHintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x89\x05\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07handler\x18\x02 \x01(\t\x12\x12\n\ninput_json\x18\x03 \x01(\t\x12\x13\n\x0binput_hints\x18\x12 \x01(\t\x12.\n\ndepends_on\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.ListValue\x12\x15\n\rrun_if_failed\x18\x05 \x01(\x08\x12\x1b\n\x13\x63ontinue_on_failure\x18\x06 \x01(\x08\x12\x1c\n\x0ftimeout_seconds\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12%\n\x18progress_timeout_seconds\x18\x08 \x01(\x01H\x02\x88\x01\x01\x12 \n\x05retry\x18\t \x01(\x0b\x32\x11.perdure.v1.Retry\x12\x15\n\x08priority\x18\n \x01(\x05H\x03\x88\x01\x01\x12-\n\x06labels\x18\x0b \x03(\x0b\x32\x1d.perdure.v1.Stage.LabelsEntry\x12\r\n\x05\x65vent\x18\x0c \x01(\x08\x12\x1e\n\x04poll\x18\r \x01(\x0b\x32\x10.perdure.v1.Poll\x12(\n\x08\x61pproval\x18\x0e \x01(\x0b\x32\x14.perdure.v1.ApprovalH\x00\x12\x31\n\x0fwait_for_signal\x18\x0f \x01(\x0b\x32\x16.perdure.v1.SignalWaitH\x00\x12\x17\n\rsleep_seconds\x18\x10 \x01(\x01H\x00\x12\r\n\x05reads\x18\x11 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04waitB\x12\n\x10_timeout_secondsB\x1b\n\x19_progress_timeout_secondsB\x0b\n\t_priority\"M\n\x08\x41pproval\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"N\n\nSignalWait\x12\x0e\n\x06signal\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"\xd4\x01\n\x04Poll\x12\x11\n\x04path\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06\x65quals\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x1d\n\x10interval_seconds\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x1c\n\x0ftimeout_seconds\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x19\n\x0cmin_attempts\x18\x05 \x01(\x05H\x04\x88\x01\x01\x42\x07\n\x05_pathB\t\n\x07_equalsB\x13\n\x11_interval_secondsB\x12\n\x10_timeout_secondsB\x0f\n\r_min_attempts\"\xf3\x01\n\x05Retry\x12\x18\n\x0bmax_retries\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1d\n\x10interval_seconds\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12$\n\x07\x62\x61\x63koff\x18\x03 \x01(\x0e\x32\x13.perdure.v1.Backoff\x12!\n\x14max_interval_seconds\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\x13\n\x06jitter\x18\x05 \x01(\x08H\x03\x88\x01\x01\x12\n\n\x02on\x18\x06 \x03(\tB\x0e\n\x0c_max_retriesB\x13\n\x11_interval_secondsB\x17\n\x15_max_interval_secondsB\t\n\x07_jitter*b\n\x07\x42\x61\x63koff\x12\x17\n\x13\x42\x41\x43KOFF_UNSPECIFIED\x10\x00\x12\x11\n\rBACKOFF_FIXED\x10\x01\x12\x12\n\x0e\x42\x41\x43KOFF_LINEAR\x10\x02\x12\x17\n\x13\x42\x41\x43KOFF_EXPONENTIAL\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19perdure/v1/pipeline.proto\x12\nperdure.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1cperdure/v1/run_request.proto\"\xa8\x05\n\x08Pipeline\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x06stages\x18\x02 \x03(\x0b\x32\x11.perdure.v1.Stage\x12\x30\n\x06labels\x18\x03 \x03(\x0b\x32 .perdure.v1.Pipeline.LabelsEntry\x12\x39\n\x0bvalues_json\x18\x04 \x03(\x0b\x32$.perdure.v1.Pipeline.ValuesJsonEntry\x12;\n\x0csecrets_json\x18\x05 \x03(\x0b\x32%.perdure.v1.Pipeline.SecretsJsonEntry\x12\x0e\n\x06result\x18\x06 \x01(\t\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x15\n\rdelay_seconds\x18\x08 \x01(\x01\x12;\n\x0cvalues_hints\x18\t \x03(\x0b\x32%.perdure.v1.Pipeline.ValuesHintsEntry\x12\x0b\n\x03key\x18\n \x01(\t\x12#\n\x07if_open\x18\x0b \x01(\x0e\x32\x12.perdure.v1.IfOpen\x12\'\n\x06signal\x18\x0c \x01(\x0b\x32\x17.perdure.v1.StartSignal\x12&\n\x08\x64\x65\x62ounce\x18\r \x01(\x0b\x32\x14.perdure.v1.Debounce\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0fValuesJsonEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10SecretsJsonEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10ValuesHintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"H\n\x0bStartSignal\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0cpayload_json\x18\x02 \x01(\t\x12\x15\n\rpayload_hints\x18\x03 \x01(\t\"\x83\x01\n\x08\x44\x65\x62ounce\x12\x15\n\rquiet_seconds\x18\x01 \x01(\x01\x12\x1c\n\x0flongest_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05\x63ount\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x10\n\x08keep_all\x18\x04 \x01(\x08\x42\x12\n\x10_longest_secondsB\x08\n\x06_count\"\xb8\x05\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07handler\x18\x02 \x01(\t\x12\x12\n\ninput_json\x18\x03 \x01(\t\x12\x13\n\x0binput_hints\x18\x12 \x01(\t\x12.\n\ndepends_on\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.ListValue\x12\x15\n\rrun_if_failed\x18\x05 \x01(\x08\x12\x1b\n\x13\x63ontinue_on_failure\x18\x06 \x01(\x08\x12\x1c\n\x0ftimeout_seconds\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12%\n\x18progress_timeout_seconds\x18\x08 \x01(\x01H\x02\x88\x01\x01\x12 \n\x05retry\x18\t \x01(\x0b\x32\x11.perdure.v1.Retry\x12\x15\n\x08priority\x18\n \x01(\x05H\x03\x88\x01\x01\x12-\n\x06labels\x18\x0b \x03(\x0b\x32\x1d.perdure.v1.Stage.LabelsEntry\x12\r\n\x05\x65vent\x18\x0c \x01(\x08\x12\x1e\n\x04poll\x18\r \x01(\x0b\x32\x10.perdure.v1.Poll\x12(\n\x08\x61pproval\x18\x0e \x01(\x0b\x32\x14.perdure.v1.ApprovalH\x00\x12\x31\n\x0fwait_for_signal\x18\x0f \x01(\x0b\x32\x16.perdure.v1.SignalWaitH\x00\x12\x17\n\rsleep_seconds\x18\x10 \x01(\x01H\x00\x12-\n\x0brun_request\x18\x13 \x01(\x0b\x32\x16.perdure.v1.RunRequestH\x00\x12\r\n\x05reads\x18\x11 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04waitB\x12\n\x10_timeout_secondsB\x1b\n\x19_progress_timeout_secondsB\x0b\n\t_priority\"M\n\x08\x41pproval\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"e\n\nSignalWait\x12\x0e\n\x06signal\x18\x01 \x01(\t\x12\x1c\n\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rother_signals\x18\x03 \x03(\tB\x12\n\x10_timeout_seconds\"\xd4\x01\n\x04Poll\x12\x11\n\x04path\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06\x65quals\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x1d\n\x10interval_seconds\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x1c\n\x0ftimeout_seconds\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x19\n\x0cmin_attempts\x18\x05 \x01(\x05H\x04\x88\x01\x01\x42\x07\n\x05_pathB\t\n\x07_equalsB\x13\n\x11_interval_secondsB\x12\n\x10_timeout_secondsB\x0f\n\r_min_attempts\"\xf3\x01\n\x05Retry\x12\x18\n\x0bmax_retries\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1d\n\x10interval_seconds\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12$\n\x07\x62\x61\x63koff\x18\x03 \x01(\x0e\x32\x13.perdure.v1.Backoff\x12!\n\x14max_interval_seconds\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\x13\n\x06jitter\x18\x05 \x01(\x08H\x03\x88\x01\x01\x12\n\n\x02on\x18\x06 \x03(\tB\x0e\n\x0c_max_retriesB\x13\n\x11_interval_secondsB\x17\n\x15_max_interval_secondsB\t\n\x07_jitter*l\n\x06IfOpen\x12\x17\n\x13IF_OPEN_UNSPECIFIED\x10\x00\x12\x10\n\x0cIF_OPEN_FAIL\x10\x01\x12\x0f\n\x0bIF_OPEN_USE\x10\x02\x12\x11\n\rIF_OPEN_QUEUE\x10\x03\x12\x13\n\x0fIF_OPEN_REPLACE\x10\x04*b\n\x07\x42\x61\x63koff\x12\x17\n\x13\x42\x41\x43KOFF_UNSPECIFIED\x10\x00\x12\x11\n\rBACKOFF_FIXED\x10\x01\x12\x12\n\x0e\x42\x41\x43KOFF_LINEAR\x10\x02\x12\x17\n\x13\x42\x41\x43KOFF_EXPONENTIAL\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,28 +43,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PIPELINE_VALUESHINTSENTRY']._serialized_options = b'8\001'
   _globals['_STAGE_LABELSENTRY']._loaded_options = None
   _globals['_STAGE_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_BACKOFF']._serialized_start=1895
-  _globals['_BACKOFF']._serialized_end=1993
-  _globals['_PIPELINE']._serialized_start=72
-  _globals['_PIPELINE']._serialized_end=621
-  _globals['_PIPELINE_LABELSENTRY']._serialized_start=421
-  _globals['_PIPELINE_LABELSENTRY']._serialized_end=466
-  _globals['_PIPELINE_VALUESJSONENTRY']._serialized_start=468
-  _globals['_PIPELINE_VALUESJSONENTRY']._serialized_end=517
-  _globals['_PIPELINE_SECRETSJSONENTRY']._serialized_start=519
-  _globals['_PIPELINE_SECRETSJSONENTRY']._serialized_end=569
-  _globals['_PIPELINE_VALUESHINTSENTRY']._serialized_start=571
-  _globals['_PIPELINE_VALUESHINTSENTRY']._serialized_end=621
-  _globals['_STAGE']._serialized_start=624
-  _globals['_STAGE']._serialized_end=1273
-  _globals['_STAGE_LABELSENTRY']._serialized_start=421
-  _globals['_STAGE_LABELSENTRY']._serialized_end=466
-  _globals['_APPROVAL']._serialized_start=1275
-  _globals['_APPROVAL']._serialized_end=1352
-  _globals['_SIGNALWAIT']._serialized_start=1354
-  _globals['_SIGNALWAIT']._serialized_end=1432
-  _globals['_POLL']._serialized_start=1435
-  _globals['_POLL']._serialized_end=1647
-  _globals['_RETRY']._serialized_start=1650
-  _globals['_RETRY']._serialized_end=1893
+  _globals['_IFOPEN']._serialized_start=2334
+  _globals['_IFOPEN']._serialized_end=2442
+  _globals['_BACKOFF']._serialized_start=2444
+  _globals['_BACKOFF']._serialized_end=2542
+  _globals['_PIPELINE']._serialized_start=102
+  _globals['_PIPELINE']._serialized_end=782
+  _globals['_PIPELINE_LABELSENTRY']._serialized_start=582
+  _globals['_PIPELINE_LABELSENTRY']._serialized_end=627
+  _globals['_PIPELINE_VALUESJSONENTRY']._serialized_start=629
+  _globals['_PIPELINE_VALUESJSONENTRY']._serialized_end=678
+  _globals['_PIPELINE_SECRETSJSONENTRY']._serialized_start=680
+  _globals['_PIPELINE_SECRETSJSONENTRY']._serialized_end=730
+  _globals['_PIPELINE_VALUESHINTSENTRY']._serialized_start=732
+  _globals['_PIPELINE_VALUESHINTSENTRY']._serialized_end=782
+  _globals['_STARTSIGNAL']._serialized_start=784
+  _globals['_STARTSIGNAL']._serialized_end=856
+  _globals['_DEBOUNCE']._serialized_start=859
+  _globals['_DEBOUNCE']._serialized_end=990
+  _globals['_STAGE']._serialized_start=993
+  _globals['_STAGE']._serialized_end=1689
+  _globals['_STAGE_LABELSENTRY']._serialized_start=582
+  _globals['_STAGE_LABELSENTRY']._serialized_end=627
+  _globals['_APPROVAL']._serialized_start=1691
+  _globals['_APPROVAL']._serialized_end=1768
+  _globals['_SIGNALWAIT']._serialized_start=1770
+  _globals['_SIGNALWAIT']._serialized_end=1871
+  _globals['_POLL']._serialized_start=1874
+  _globals['_POLL']._serialized_end=2086
+  _globals['_RETRY']._serialized_start=2089
+  _globals['_RETRY']._serialized_end=2332
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Policy(_message.Message):
-    __slots__ = ("name", "handler", "pipeline", "labels", "retry", "timeout_seconds", "concurrency", "rate", "breaker", "per_label")
+    __slots__ = ("name", "handler", "pipeline", "labels", "retry", "timeout_seconds", "concurrency", "rate", "breaker", "per_label", "open_runs")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,7 @@ class Policy(_message.Message):
     RATE_FIELD_NUMBER: _ClassVar[int]
     BREAKER_FIELD_NUMBER: _ClassVar[int]
     PER_LABEL_FIELD_NUMBER: _ClassVar[int]
+    OPEN_RUNS_FIELD_NUMBER: _ClassVar[int]
     name: str
     handler: str
     pipeline: str
@@ -36,7 +37,8 @@ class Policy(_message.Message):
     rate: Rate
     breaker: Breaker
     per_label: str
-    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., pipeline: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., concurrency: _Optional[int] = ..., rate: _Optional[_Union[Rate, _Mapping]] = ..., breaker: _Optional[_Union[Breaker, _Mapping]] = ..., per_label: _Optional[str] = ...) -> None: ...
+    open_runs: int
+    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., pipeline: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., concurrency: _Optional[int] = ..., rate: _Optional[_Union[Rate, _Mapping]] = ..., breaker: _Optional[_Union[Breaker, _Mapping]] = ..., per_label: _Optional[str] = ..., open_runs: _Optional[int] = ...) -> None: ...
 
 class Rate(_message.Message):
     __slots__ = ("count", "per_seconds")
@@ -55,16 +57,20 @@ class Breaker(_message.Message):
     def __init__(self, failures: _Optional[int] = ..., cooldown_seconds: _Optional[float] = ...) -> None: ...
 
 class PolicyView(_message.Message):
-    __slots__ = ("policy", "held", "running", "breaker_open")
+    __slots__ = ("policy", "held", "running", "breaker_open", "runs_under_way", "runs_waiting")
     POLICY_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     BREAKER_OPEN_FIELD_NUMBER: _ClassVar[int]
+    RUNS_UNDER_WAY_FIELD_NUMBER: _ClassVar[int]
+    RUNS_WAITING_FIELD_NUMBER: _ClassVar[int]
     policy: Policy
     held: int
     running: int
     breaker_open: bool
-    def __init__(self, policy: _Optional[_Union[Policy, _Mapping]] = ..., held: _Optional[int] = ..., running: _Optional[int] = ..., breaker_open: _Optional[bool] = ...) -> None: ...
+    runs_under_way: int
+    runs_waiting: int
+    def __init__(self, policy: _Optional[_Union[Policy, _Mapping]] = ..., held: _Optional[int] = ..., running: _Optional[int] = ..., breaker_open: _Optional[bool] = ..., runs_under_way: _Optional[int] = ..., runs_waiting: _Optional[int] = ...) -> None: ...
 
 class PutPolicyRequest(_message.Message):
     __slots__ = ("policy", "request_id")

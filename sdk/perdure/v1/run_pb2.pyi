@@ -58,6 +58,15 @@ class Disposition(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DISPOSITION_RETRYABLE: _ClassVar[Disposition]
     DISPOSITION_TERMINAL: _ClassVar[Disposition]
 
+class RequestError(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    REQUEST_ERROR_UNSPECIFIED: _ClassVar[RequestError]
+    REQUEST_ERROR_INVALID_REQUEST: _ClassVar[RequestError]
+    REQUEST_ERROR_NOT_FOUND: _ClassVar[RequestError]
+    REQUEST_ERROR_CONFLICT: _ClassVar[RequestError]
+    REQUEST_ERROR_RUN_FAILED: _ClassVar[RequestError]
+    REQUEST_ERROR_RUN_CANCELLED: _ClassVar[RequestError]
+
 class StagePart(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     STAGE_PART_UNSPECIFIED: _ClassVar[StagePart]
@@ -110,6 +119,12 @@ ATTEMPT_OUTCOME_STALLED: AttemptOutcome
 DISPOSITION_UNSPECIFIED: Disposition
 DISPOSITION_RETRYABLE: Disposition
 DISPOSITION_TERMINAL: Disposition
+REQUEST_ERROR_UNSPECIFIED: RequestError
+REQUEST_ERROR_INVALID_REQUEST: RequestError
+REQUEST_ERROR_NOT_FOUND: RequestError
+REQUEST_ERROR_CONFLICT: RequestError
+REQUEST_ERROR_RUN_FAILED: RequestError
+REQUEST_ERROR_RUN_CANCELLED: RequestError
 STAGE_PART_UNSPECIFIED: StagePart
 STAGE_PART_INPUT: StagePart
 STAGE_PART_OUTPUT: StagePart
@@ -123,23 +138,29 @@ LOG_LEVEL_ERROR: LogLevel
 LOG_LEVEL_CRITICAL: LogLevel
 
 class Error(_message.Message):
-    __slots__ = ("code", "message", "traceback", "disposition", "details_json", "exception_types")
+    __slots__ = ("code", "message", "traceback", "disposition", "details_json", "exception_types", "request_error", "run_id", "stage")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     DISPOSITION_FIELD_NUMBER: _ClassVar[int]
     DETAILS_JSON_FIELD_NUMBER: _ClassVar[int]
     EXCEPTION_TYPES_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ERROR_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
     code: str
     message: str
     traceback: str
     disposition: Disposition
     details_json: str
     exception_types: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., disposition: _Optional[_Union[Disposition, str]] = ..., details_json: _Optional[str] = ..., exception_types: _Optional[_Iterable[str]] = ...) -> None: ...
+    request_error: RequestError
+    run_id: str
+    stage: str
+    def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., disposition: _Optional[_Union[Disposition, str]] = ..., details_json: _Optional[str] = ..., exception_types: _Optional[_Iterable[str]] = ..., request_error: _Optional[_Union[RequestError, str]] = ..., run_id: _Optional[str] = ..., stage: _Optional[str] = ...) -> None: ...
 
 class RunSummary(_message.Message):
-    __slots__ = ("id", "name", "status", "waiting_on", "labels", "idempotency_key", "created_at", "ended_at", "failed_stage", "error", "stage_count", "open_stage_count", "version", "schedule", "scheduled_for", "unread_signal_count")
+    __slots__ = ("id", "name", "status", "waiting_on", "labels", "idempotency_key", "created_at", "ended_at", "failed_stage", "error", "stage_count", "open_stage_count", "version", "schedule", "scheduled_for", "unread_signal_count", "key", "method", "waiting_for_turn", "waiting_behind", "successor")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -163,6 +184,11 @@ class RunSummary(_message.Message):
     SCHEDULE_FIELD_NUMBER: _ClassVar[int]
     SCHEDULED_FOR_FIELD_NUMBER: _ClassVar[int]
     UNREAD_SIGNAL_COUNT_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_TURN_FIELD_NUMBER: _ClassVar[int]
+    WAITING_BEHIND_FIELD_NUMBER: _ClassVar[int]
+    SUCCESSOR_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     status: RunStatus
@@ -179,21 +205,28 @@ class RunSummary(_message.Message):
     schedule: str
     scheduled_for: _timestamp_pb2.Timestamp
     unread_signal_count: int
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[_Union[RunStatus, str]] = ..., waiting_on: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., failed_stage: _Optional[str] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., stage_count: _Optional[int] = ..., open_stage_count: _Optional[int] = ..., version: _Optional[int] = ..., schedule: _Optional[str] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., unread_signal_count: _Optional[int] = ...) -> None: ...
+    key: str
+    method: str
+    waiting_for_turn: bool
+    waiting_behind: str
+    successor: str
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[_Union[RunStatus, str]] = ..., waiting_on: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., failed_stage: _Optional[str] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., stage_count: _Optional[int] = ..., open_stage_count: _Optional[int] = ..., version: _Optional[int] = ..., schedule: _Optional[str] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., unread_signal_count: _Optional[int] = ..., key: _Optional[str] = ..., method: _Optional[str] = ..., waiting_for_turn: _Optional[bool] = ..., waiting_behind: _Optional[str] = ..., successor: _Optional[str] = ...) -> None: ...
 
 class SignalView(_message.Message):
-    __slots__ = ("name", "id", "sent_at", "payload_json", "reason")
+    __slots__ = ("name", "id", "sent_at", "payload_json", "reason", "call")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     SENT_AT_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_JSON_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: str
     sent_at: _timestamp_pb2.Timestamp
     payload_json: str
     reason: str
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., sent_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., payload_json: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+    call: bool
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., sent_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., payload_json: _Optional[str] = ..., reason: _Optional[str] = ..., call: _Optional[bool] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ("approved", "by", "comment", "decided_at")

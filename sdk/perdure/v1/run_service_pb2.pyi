@@ -185,7 +185,7 @@ class WorkflowHistory(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[_run_pb2.StageStatus, str]] = ..., replay_until: _Optional[int] = ..., patches: _Optional[_Mapping[str, int]] = ..., records: _Optional[_Iterable[_Union[_workflow_pb2.HistoryRecord, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., code_failed: _Optional[bool] = ..., unmatched_names: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ListRunsRequest(_message.Message):
-    __slots__ = ("statuses", "name", "labels", "idempotency_key", "page_size", "page_token", "schedule", "id_prefix", "idempotency_key_part", "created_after", "created_before", "failed_handler", "failed_code")
+    __slots__ = ("statuses", "name", "labels", "idempotency_key", "page_size", "page_token", "schedule", "id_prefix", "idempotency_key_part", "created_after", "created_before", "failed_handler", "failed_code", "key")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -206,6 +206,7 @@ class ListRunsRequest(_message.Message):
     CREATED_BEFORE_FIELD_NUMBER: _ClassVar[int]
     FAILED_HANDLER_FIELD_NUMBER: _ClassVar[int]
     FAILED_CODE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
     statuses: _containers.RepeatedScalarFieldContainer[_run_pb2.RunStatus]
     name: str
     labels: _containers.ScalarMap[str, str]
@@ -219,7 +220,8 @@ class ListRunsRequest(_message.Message):
     created_before: _timestamp_pb2.Timestamp
     failed_handler: str
     failed_code: str
-    def __init__(self, statuses: _Optional[_Iterable[_Union[_run_pb2.RunStatus, str]]] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., schedule: _Optional[str] = ..., id_prefix: _Optional[str] = ..., idempotency_key_part: _Optional[str] = ..., created_after: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., created_before: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., failed_handler: _Optional[str] = ..., failed_code: _Optional[str] = ...) -> None: ...
+    key: str
+    def __init__(self, statuses: _Optional[_Iterable[_Union[_run_pb2.RunStatus, str]]] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., schedule: _Optional[str] = ..., id_prefix: _Optional[str] = ..., idempotency_key_part: _Optional[str] = ..., created_after: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., created_before: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., failed_handler: _Optional[str] = ..., failed_code: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
 
 class ListRunsResponse(_message.Message):
     __slots__ = ("runs", "next_page_token")
@@ -228,6 +230,20 @@ class ListRunsResponse(_message.Message):
     runs: _containers.RepeatedCompositeFieldContainer[_run_pb2.RunSummary]
     next_page_token: str
     def __init__(self, runs: _Optional[_Iterable[_Union[_run_pb2.RunSummary, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class GetCurrentRunRequest(_message.Message):
+    __slots__ = ("name", "key")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    key: str
+    def __init__(self, name: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+
+class GetCurrentRunResponse(_message.Message):
+    __slots__ = ("run_id",)
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    def __init__(self, run_id: _Optional[str] = ...) -> None: ...
 
 class GetResultRequest(_message.Message):
     __slots__ = ("run_id", "wait_seconds")
@@ -308,6 +324,32 @@ class SignalRunResponse(_message.Message):
     RESULT_FIELD_NUMBER: _ClassVar[int]
     result: SignalResult
     def __init__(self, result: _Optional[_Union[SignalResult, str]] = ...) -> None: ...
+
+class CallRunRequest(_message.Message):
+    __slots__ = ("run_id", "name", "payload_json", "payload_hints", "id", "wait_seconds")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_JSON_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_HINTS_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    name: str
+    payload_json: str
+    payload_hints: str
+    id: str
+    wait_seconds: float
+    def __init__(self, run_id: _Optional[str] = ..., name: _Optional[str] = ..., payload_json: _Optional[str] = ..., payload_hints: _Optional[str] = ..., id: _Optional[str] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+
+class CallRunResponse(_message.Message):
+    __slots__ = ("reply_json", "refusal", "reply_hints")
+    REPLY_JSON_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    REPLY_HINTS_FIELD_NUMBER: _ClassVar[int]
+    reply_json: str
+    refusal: _run_pb2.Error
+    reply_hints: str
+    def __init__(self, reply_json: _Optional[str] = ..., refusal: _Optional[_Union[_run_pb2.Error, _Mapping]] = ..., reply_hints: _Optional[str] = ...) -> None: ...
 
 class ApproveStageRequest(_message.Message):
     __slots__ = ("run_id", "stage", "by", "comment", "request_id", "began_at")

@@ -72,6 +72,11 @@ class RunServiceStub:
                 request_serializer=perdure_dot_v1_dot_run__service__pb2.ListRunsRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_run__service__pb2.ListRunsResponse.FromString,
                 _registered_method=True)
+        self.GetCurrentRun = channel.unary_unary(
+                '/perdure.v1.RunService/GetCurrentRun',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.GetCurrentRunRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.GetCurrentRunResponse.FromString,
+                _registered_method=True)
         self.GetResult = channel.unary_unary(
                 '/perdure.v1.RunService/GetResult',
                 request_serializer=perdure_dot_v1_dot_run__service__pb2.GetResultRequest.SerializeToString,
@@ -91,6 +96,11 @@ class RunServiceStub:
                 '/perdure.v1.RunService/SignalRun',
                 request_serializer=perdure_dot_v1_dot_run__service__pb2.SignalRunRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_run__service__pb2.SignalRunResponse.FromString,
+                _registered_method=True)
+        self.CallRun = channel.unary_unary(
+                '/perdure.v1.RunService/CallRun',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.CallRunRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.CallRunResponse.FromString,
                 _registered_method=True)
         self.ApproveStage = channel.unary_unary(
                 '/perdure.v1.RunService/ApproveStage',
@@ -165,6 +175,7 @@ class RunServiceServicer:
 
         INVALID_ARGUMENT: nothing was stored. The message names the stage and the field at fault.
         ALREADY_EXISTS: the idempotency key belongs to a run that was started with a different pipeline.
+        FAILED_PRECONDITION: the pipeline's key has an open run, or its queue is full. See `Pipeline.key`.
         RESOURCE_EXHAUSTED: the server is overloaded. Repeat the call after a pause.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -213,6 +224,13 @@ class RunServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetCurrentRun(self, request, context):
+        """Finds the open run that has a key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetResult(self, request, context):
         """Returns a run's result, without masking secrets. The call can wait for the run to end.
         """
@@ -244,6 +262,18 @@ class RunServiceServicer:
         in which they were sent.
 
         FAILED_PRECONDITION: the run has ended, or already has 100,000 unread signals.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CallRun(self, request, context):
+        """Sends a call, which is a signal that gets exactly one answer, and waits for that answer. The call is
+        stored whether or not the answer comes in time. The answer's secrets are not masked.
+
+        INVALID_ARGUMENT: the payload does not fit the type that the workflow expects.
+        FAILED_PRECONDITION: the run has ended, or its workflow continued as new, without answering. Or the run
+        already has 100,000 unread signals or unanswered calls.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -380,6 +410,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     request_deserializer=perdure_dot_v1_dot_run__service__pb2.ListRunsRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_run__service__pb2.ListRunsResponse.SerializeToString,
             ),
+            'GetCurrentRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCurrentRun,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.GetCurrentRunRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.GetCurrentRunResponse.SerializeToString,
+            ),
             'GetResult': grpc.unary_unary_rpc_method_handler(
                     servicer.GetResult,
                     request_deserializer=perdure_dot_v1_dot_run__service__pb2.GetResultRequest.FromString,
@@ -399,6 +434,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.SignalRun,
                     request_deserializer=perdure_dot_v1_dot_run__service__pb2.SignalRunRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_run__service__pb2.SignalRunResponse.SerializeToString,
+            ),
+            'CallRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.CallRun,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.CallRunRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.CallRunResponse.SerializeToString,
             ),
             'ApproveStage': grpc.unary_unary_rpc_method_handler(
                     servicer.ApproveStage,
@@ -637,6 +677,33 @@ class RunService:
             _registered_method=True)
 
     @staticmethod
+    def GetCurrentRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/GetCurrentRun',
+            perdure_dot_v1_dot_run__service__pb2.GetCurrentRunRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.GetCurrentRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def GetResult(request,
             target,
             options=(),
@@ -734,6 +801,33 @@ class RunService:
             '/perdure.v1.RunService/SignalRun',
             perdure_dot_v1_dot_run__service__pb2.SignalRunRequest.SerializeToString,
             perdure_dot_v1_dot_run__service__pb2.SignalRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CallRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/CallRun',
+            perdure_dot_v1_dot_run__service__pb2.CallRunRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.CallRunResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -296,7 +296,7 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., retryable: _Optional[bool] = ..., retry_after_seconds: _Optional[float] = ..., details_json: _Optional[str] = ..., exception_types: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TurnResult(_message.Message):
-    __slots__ = ("consumed", "steps", "more", "cancels", "patches", "output_json", "failure", "cancelled", "continue_input_json", "stalled", "failed_at", "output_hints", "continue_input_hints", "uncompensated", "shielded", "refused_signals", "filled", "published", "background_error", "unmatched_names")
+    __slots__ = ("consumed", "steps", "more", "cancels", "patches", "output_json", "failure", "cancelled", "continue_input_json", "stalled", "failed_at", "output_hints", "continue_input_hints", "uncompensated", "shielded", "refused_signals", "filled", "published", "background_error", "unmatched_names", "answers", "labels", "deleted_labels", "entity")
     class PatchesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -311,6 +311,13 @@ class TurnResult(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     CONSUMED_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
@@ -331,6 +338,10 @@ class TurnResult(_message.Message):
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     BACKGROUND_ERROR_FIELD_NUMBER: _ClassVar[int]
     UNMATCHED_NAMES_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    DELETED_LABELS_FIELD_NUMBER: _ClassVar[int]
+    ENTITY_FIELD_NUMBER: _ClassVar[int]
     consumed: int
     steps: _containers.RepeatedCompositeFieldContainer[_workflow_pb2.NewStep]
     more: bool
@@ -351,7 +362,23 @@ class TurnResult(_message.Message):
     published: _containers.ScalarMap[str, int]
     background_error: str
     unmatched_names: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, consumed: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[_workflow_pb2.NewStep, _Mapping]]] = ..., more: _Optional[bool] = ..., cancels: _Optional[_Iterable[_Union[_workflow_pb2.CancelStep, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., output_json: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancelled: _Optional[_Union[_workflow_pb2.HistoryEntry.Cancelled, _Mapping]] = ..., continue_input_json: _Optional[str] = ..., stalled: _Optional[str] = ..., failed_at: _Optional[int] = ..., output_hints: _Optional[str] = ..., continue_input_hints: _Optional[str] = ..., uncompensated: _Optional[bool] = ..., shielded: _Optional[_Iterable[int]] = ..., refused_signals: _Optional[_Iterable[_Union[_workflow_pb2.RefusedSignal, _Mapping]]] = ..., filled: _Optional[_Iterable[_Union[_workflow_pb2.FilledPayload, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., background_error: _Optional[str] = ..., unmatched_names: _Optional[_Iterable[int]] = ...) -> None: ...
+    answers: _containers.RepeatedCompositeFieldContainer[CallAnswer]
+    labels: _containers.ScalarMap[str, str]
+    deleted_labels: _containers.RepeatedScalarFieldContainer[str]
+    entity: _workflow_pb2.EntityUpdate
+    def __init__(self, consumed: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[_workflow_pb2.NewStep, _Mapping]]] = ..., more: _Optional[bool] = ..., cancels: _Optional[_Iterable[_Union[_workflow_pb2.CancelStep, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., output_json: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancelled: _Optional[_Union[_workflow_pb2.HistoryEntry.Cancelled, _Mapping]] = ..., continue_input_json: _Optional[str] = ..., stalled: _Optional[str] = ..., failed_at: _Optional[int] = ..., output_hints: _Optional[str] = ..., continue_input_hints: _Optional[str] = ..., uncompensated: _Optional[bool] = ..., shielded: _Optional[_Iterable[int]] = ..., refused_signals: _Optional[_Iterable[_Union[_workflow_pb2.RefusedSignal, _Mapping]]] = ..., filled: _Optional[_Iterable[_Union[_workflow_pb2.FilledPayload, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., background_error: _Optional[str] = ..., unmatched_names: _Optional[_Iterable[int]] = ..., answers: _Optional[_Iterable[_Union[CallAnswer, _Mapping]]] = ..., labels: _Optional[_Mapping[str, str]] = ..., deleted_labels: _Optional[_Iterable[str]] = ..., entity: _Optional[_Union[_workflow_pb2.EntityUpdate, _Mapping]] = ...) -> None: ...
+
+class CallAnswer(_message.Message):
+    __slots__ = ("step", "reply_json", "refusal", "reply_hints")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    REPLY_JSON_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    REPLY_HINTS_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    reply_json: str
+    refusal: Failure
+    reply_hints: str
+    def __init__(self, step: _Optional[int] = ..., reply_json: _Optional[str] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., reply_hints: _Optional[str] = ...) -> None: ...
 
 class Released(_message.Message):
     __slots__ = ()

@@ -27,7 +27,7 @@ from perdure.v1 import pipeline_pb2 as perdure_dot_v1_dot_pipeline__pb2
 from perdure.v1 import run_pb2 as perdure_dot_v1_dot_run__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19perdure/v1/workflow.proto\x12\nperdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\"\xa7\x03\n\x04Turn\x12\x11\n\texecution\x18\x01 \x01(\t\x12\x11\n\tlast_turn\x18\x02 \x01(\x05\x12\x14\n\x0creplay_until\x18\x03 \x01(\x05\x12\x13\n\x0b\x65ntry_count\x18\x04 \x01(\x05\x12\x12\n\nstep_count\x18\x05 \x01(\x05\x12*\n\x07records\x18\x06 \x03(\x0b\x32\x19.perdure.v1.HistoryRecord\x12.\n\x07patches\x18\x07 \x03(\x0b\x32\x1d.perdure.v1.Turn.PatchesEntry\x12\x32\n\tpublished\x18\x08 \x03(\x0b\x32\x1f.perdure.v1.Turn.PublishedEntry\x12\x17\n\x0funmatched_names\x18\t \x03(\x07\x12/\n\x0blocal_steps\x18\n \x01(\x0b\x32\x1a.perdure.v1.LocalStepTerms\x1a.\n\x0cPatchesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x30\n\x0ePublishedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x07:\x02\x38\x01\"\xa4\x02\n\x0eLocalStepTerms\x12\x13\n\x0btime_micros\x18\x01 \x01(\x03\x12\x12\n\nkey_prefix\x18\x02 \x01(\t\x12\x18\n\x10limited_handlers\x18\x03 \x03(\t\x12\x31\n\x06naming\x18\x04 \x01(\x0b\x32!.perdure.v1.LocalStepTerms.Naming\x1a\x9b\x01\n\x06Naming\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x41\n\x08suffixes\x18\x03 \x03(\x0b\x32/.perdure.v1.LocalStepTerms.Naming.SuffixesEntry\x1a/\n\rSuffixesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"/\n\rHistoryCursor\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x05\x12\r\n\x05steps\x18\x02 \x01(\x05\"l\n\rHistoryRecord\x12)\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x18.perdure.v1.HistoryEntryH\x00\x12(\n\x04step\x18\x02 \x01(\x0b\x32\x18.perdure.v1.RecordedStepH\x00\x42\x06\n\x04kind\"\xd3\x06\n\x0cHistoryEntry\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x33\n\x07started\x18\x03 \x01(\x0b\x32 .perdure.v1.HistoryEntry.StartedH\x00\x12\x38\n\nstep_ended\x18\x04 \x01(\x0b\x32\".perdure.v1.HistoryEntry.StepEndedH\x00\x12\x37\n\tcancelled\x18\x05 \x01(\x0b\x32\".perdure.v1.HistoryEntry.CancelledH\x00\x1a\xc3\x03\n\x07Started\x12\x12\n\ninput_json\x18\x01 \x01(\t\x12\x13\n\x0binput_hints\x18\x06 \x01(\t\x12\x45\n\x0bvalues_json\x18\x02 \x03(\x0b\x32\x30.perdure.v1.HistoryEntry.Started.ValuesJsonEntry\x12G\n\x0csecrets_json\x18\x03 \x03(\x0b\x32\x31.perdure.v1.HistoryEntry.Started.SecretsJsonEntry\x12G\n\x0cvalues_hints\x18\x07 \x03(\x0b\x32\x31.perdure.v1.HistoryEntry.Started.ValuesHintsEntry\x12\x0c\n\x04seed\x18\x04 \x01(\t\x12\r\n\x05rules\x18\x05 \x01(\x05\x1a\x31\n\x0fValuesJsonEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10SecretsJsonEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10ValuesHintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1au\n\tStepEnded\x12\x0c\n\x04step\x18\x01 \x01(\x05\x12\x15\n\x0boutput_json\x18\x02 \x01(\tH\x00\x12\"\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x11.perdure.v1.ErrorH\x00\x12\x14\n\x0coutput_hints\x18\x04 \x01(\tB\t\n\x07outcome\x1a\x1b\n\tCancelled\x12\x0e\n\x06spared\x18\x01 \x03(\x05\x42\x07\n\x05\x65vent\"\x99\x01\n\x0cRecordedStep\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\"\n\x04kind\x18\x02 \x01(\x0e\x32\x14.perdure.v1.StepKind\x12\x0e\n\x06target\x18\x03 \x01(\t\x12\x12\n\ninput_json\x18\x04 \x01(\t\x12\x13\n\x0binput_hints\x18\x06 \x01(\t\x12\r\n\x05stage\x18\x05 \x01(\t\x12\r\n\x05place\x18\x07 \x01(\t\"\xb3\x01\n\x07NewStep\x12\r\n\x05\x65ntry\x18\x01 \x01(\x05\x12 \n\x05stage\x18\x02 \x01(\x0b\x32\x11.perdure.v1.Stage\x12\'\n\tstart_run\x18\x03 \x01(\x0b\x32\x14.perdure.v1.Pipeline\x12\x16\n\x0emay_compensate\x18\x04 \x01(\x08\x12\r\n\x05place\x18\x05 \x01(\t\x12\x0f\n\x07\x63leanup\x18\x06 \x01(\x08\x12\x16\n\x0eundoes_nothing\x18\x07 \x01(\x08\"-\n\rRefusedSignal\x12\x0c\n\x04step\x18\x01 \x01(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\t\"G\n\rFilledPayload\x12\r\n\x05\x65ntry\x18\x01 \x01(\x05\x12\x12\n\nvalue_json\x18\x02 \x01(\t\x12\x13\n\x0bvalue_hints\x18\x03 \x01(\t\")\n\nCancelStep\x12\x0c\n\x04step\x18\x01 \x01(\x05\x12\r\n\x05\x65ntry\x18\x02 \x01(\x05*\x94\x01\n\x08StepKind\x12\x19\n\x15STEP_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11STEP_KIND_HANDLER\x10\x01\x12\x13\n\x0fSTEP_KIND_SLEEP\x10\x02\x12\x14\n\x10STEP_KIND_SIGNAL\x10\x03\x12\x16\n\x12STEP_KIND_APPROVAL\x10\x04\x12\x13\n\x0fSTEP_KIND_START\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19perdure/v1/workflow.proto\x12\nperdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\"\xa7\x03\n\x04Turn\x12\x11\n\texecution\x18\x01 \x01(\t\x12\x11\n\tlast_turn\x18\x02 \x01(\x05\x12\x14\n\x0creplay_until\x18\x03 \x01(\x05\x12\x13\n\x0b\x65ntry_count\x18\x04 \x01(\x05\x12\x12\n\nstep_count\x18\x05 \x01(\x05\x12*\n\x07records\x18\x06 \x03(\x0b\x32\x19.perdure.v1.HistoryRecord\x12.\n\x07patches\x18\x07 \x03(\x0b\x32\x1d.perdure.v1.Turn.PatchesEntry\x12\x32\n\tpublished\x18\x08 \x03(\x0b\x32\x1f.perdure.v1.Turn.PublishedEntry\x12\x17\n\x0funmatched_names\x18\t \x03(\x07\x12/\n\x0blocal_steps\x18\n \x01(\x0b\x32\x1a.perdure.v1.LocalStepTerms\x1a.\n\x0cPatchesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x30\n\x0ePublishedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x07:\x02\x38\x01\"\xa4\x02\n\x0eLocalStepTerms\x12\x13\n\x0btime_micros\x18\x01 \x01(\x03\x12\x12\n\nkey_prefix\x18\x02 \x01(\t\x12\x18\n\x10limited_handlers\x18\x03 \x03(\t\x12\x31\n\x06naming\x18\x04 \x01(\x0b\x32!.perdure.v1.LocalStepTerms.Naming\x1a\x9b\x01\n\x06Naming\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x41\n\x08suffixes\x18\x03 \x03(\x0b\x32/.perdure.v1.LocalStepTerms.Naming.SuffixesEntry\x1a/\n\rSuffixesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"/\n\rHistoryCursor\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x05\x12\r\n\x05steps\x18\x02 \x01(\x05\"l\n\rHistoryRecord\x12)\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x18.perdure.v1.HistoryEntryH\x00\x12(\n\x04step\x18\x02 \x01(\x0b\x32\x18.perdure.v1.RecordedStepH\x00\x42\x06\n\x04kind\"\x95\x08\n\x0cHistoryEntry\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x33\n\x07started\x18\x03 \x01(\x0b\x32 .perdure.v1.HistoryEntry.StartedH\x00\x12\x38\n\nstep_ended\x18\x04 \x01(\x0b\x32\".perdure.v1.HistoryEntry.StepEndedH\x00\x12\x37\n\tcancelled\x18\x05 \x01(\x0b\x32\".perdure.v1.HistoryEntry.CancelledH\x00\x1a\xe6\x04\n\x07Started\x12\x12\n\ninput_json\x18\x01 \x01(\t\x12\x13\n\x0binput_hints\x18\x06 \x01(\t\x12\x45\n\x0bvalues_json\x18\x02 \x03(\x0b\x32\x30.perdure.v1.HistoryEntry.Started.ValuesJsonEntry\x12G\n\x0csecrets_json\x18\x03 \x03(\x0b\x32\x31.perdure.v1.HistoryEntry.Started.SecretsJsonEntry\x12G\n\x0cvalues_hints\x18\x07 \x03(\x0b\x32\x31.perdure.v1.HistoryEntry.Started.ValuesHintsEntry\x12\x0c\n\x04seed\x18\x04 \x01(\t\x12\r\n\x05rules\x18\x05 \x01(\x05\x12<\n\x06labels\x18\x08 \x03(\x0b\x32,.perdure.v1.HistoryEntry.Started.LabelsEntry\x12\'\n\x06\x65ntity\x18\t \x01(\x0b\x32\x17.perdure.v1.EntityStart\x12\x0b\n\x03key\x18\n \x01(\t\x1a\x31\n\x0fValuesJsonEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10SecretsJsonEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10ValuesHintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x93\x01\n\tStepEnded\x12\x0c\n\x04step\x18\x01 \x01(\x05\x12\x15\n\x0boutput_json\x18\x02 \x01(\tH\x00\x12\"\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x11.perdure.v1.ErrorH\x00\x12\x14\n\x0coutput_hints\x18\x04 \x01(\t\x12\x0e\n\x06signal\x18\x05 \x01(\t\x12\x0c\n\x04\x63\x61ll\x18\x06 \x01(\x08\x42\t\n\x07outcome\x1a\x1b\n\tCancelled\x12\x0e\n\x06spared\x18\x01 \x03(\x05\x42\x07\n\x05\x65vent\"F\n\x0b\x45ntityStart\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x12\n\nstate_json\x18\x02 \x01(\t\x12\x13\n\x0bstate_hints\x18\x03 \x01(\t\"k\n\x0c\x45ntityUpdate\x12\x12\n\nstate_json\x18\x01 \x01(\t\x12\x13\n\x0bstate_hints\x18\x02 \x01(\t\x12\x1d\n\x10idle_ttl_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x13\n\x11_idle_ttl_seconds\"\x99\x01\n\x0cRecordedStep\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\"\n\x04kind\x18\x02 \x01(\x0e\x32\x14.perdure.v1.StepKind\x12\x0e\n\x06target\x18\x03 \x01(\t\x12\x12\n\ninput_json\x18\x04 \x01(\t\x12\x13\n\x0binput_hints\x18\x06 \x01(\t\x12\r\n\x05stage\x18\x05 \x01(\t\x12\r\n\x05place\x18\x07 \x01(\t\"\xb3\x01\n\x07NewStep\x12\r\n\x05\x65ntry\x18\x01 \x01(\x05\x12 \n\x05stage\x18\x02 \x01(\x0b\x32\x11.perdure.v1.Stage\x12\'\n\tstart_run\x18\x03 \x01(\x0b\x32\x14.perdure.v1.Pipeline\x12\x16\n\x0emay_compensate\x18\x04 \x01(\x08\x12\r\n\x05place\x18\x05 \x01(\t\x12\x0f\n\x07\x63leanup\x18\x06 \x01(\x08\x12\x16\n\x0eundoes_nothing\x18\x07 \x01(\x08\"-\n\rRefusedSignal\x12\x0c\n\x04step\x18\x01 \x01(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\t\"]\n\rFilledPayload\x12\r\n\x05\x65ntry\x18\x01 \x01(\x05\x12\x12\n\nvalue_json\x18\x02 \x01(\t\x12\x13\n\x0bvalue_hints\x18\x03 \x01(\t\x12\x14\n\x0c\x65ntity_state\x18\x04 \x01(\x08\")\n\nCancelStep\x12\x0c\n\x04step\x18\x01 \x01(\x05\x12\r\n\x05\x65ntry\x18\x02 \x01(\x05*\xab\x01\n\x08StepKind\x12\x19\n\x15STEP_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11STEP_KIND_HANDLER\x10\x01\x12\x13\n\x0fSTEP_KIND_SLEEP\x10\x02\x12\x14\n\x10STEP_KIND_SIGNAL\x10\x03\x12\x16\n\x12STEP_KIND_APPROVAL\x10\x04\x12\x13\n\x0fSTEP_KIND_START\x10\x05\x12\x15\n\x11STEP_KIND_REQUEST\x10\x06\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,8 +46,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HISTORYENTRY_STARTED_SECRETSJSONENTRY']._serialized_options = b'8\001'
   _globals['_HISTORYENTRY_STARTED_VALUESHINTSENTRY']._loaded_options = None
   _globals['_HISTORYENTRY_STARTED_VALUESHINTSENTRY']._serialized_options = b'8\001'
-  _globals['_STEPKIND']._serialized_start=2359
-  _globals['_STEPKIND']._serialized_end=2507
+  _globals['_HISTORYENTRY_STARTED_LABELSENTRY']._loaded_options = None
+  _globals['_HISTORYENTRY_STARTED_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_STEPKIND']._serialized_start=2756
+  _globals['_STEPKIND']._serialized_end=2927
   _globals['_TURN']._serialized_start=124
   _globals['_TURN']._serialized_end=547
   _globals['_TURN_PATCHESENTRY']._serialized_start=451
@@ -65,27 +67,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HISTORYRECORD']._serialized_start=893
   _globals['_HISTORYRECORD']._serialized_end=1001
   _globals['_HISTORYENTRY']._serialized_start=1004
-  _globals['_HISTORYENTRY']._serialized_end=1855
+  _globals['_HISTORYENTRY']._serialized_end=2049
   _globals['_HISTORYENTRY_STARTED']._serialized_start=1247
-  _globals['_HISTORYENTRY_STARTED']._serialized_end=1698
-  _globals['_HISTORYENTRY_STARTED_VALUESJSONENTRY']._serialized_start=1545
-  _globals['_HISTORYENTRY_STARTED_VALUESJSONENTRY']._serialized_end=1594
-  _globals['_HISTORYENTRY_STARTED_SECRETSJSONENTRY']._serialized_start=1596
-  _globals['_HISTORYENTRY_STARTED_SECRETSJSONENTRY']._serialized_end=1646
-  _globals['_HISTORYENTRY_STARTED_VALUESHINTSENTRY']._serialized_start=1648
-  _globals['_HISTORYENTRY_STARTED_VALUESHINTSENTRY']._serialized_end=1698
-  _globals['_HISTORYENTRY_STEPENDED']._serialized_start=1700
-  _globals['_HISTORYENTRY_STEPENDED']._serialized_end=1817
-  _globals['_HISTORYENTRY_CANCELLED']._serialized_start=1819
-  _globals['_HISTORYENTRY_CANCELLED']._serialized_end=1846
-  _globals['_RECORDEDSTEP']._serialized_start=1858
-  _globals['_RECORDEDSTEP']._serialized_end=2011
-  _globals['_NEWSTEP']._serialized_start=2014
-  _globals['_NEWSTEP']._serialized_end=2193
-  _globals['_REFUSEDSIGNAL']._serialized_start=2195
-  _globals['_REFUSEDSIGNAL']._serialized_end=2240
-  _globals['_FILLEDPAYLOAD']._serialized_start=2242
-  _globals['_FILLEDPAYLOAD']._serialized_end=2313
-  _globals['_CANCELSTEP']._serialized_start=2315
-  _globals['_CANCELSTEP']._serialized_end=2356
+  _globals['_HISTORYENTRY_STARTED']._serialized_end=1861
+  _globals['_HISTORYENTRY_STARTED_VALUESJSONENTRY']._serialized_start=1661
+  _globals['_HISTORYENTRY_STARTED_VALUESJSONENTRY']._serialized_end=1710
+  _globals['_HISTORYENTRY_STARTED_SECRETSJSONENTRY']._serialized_start=1712
+  _globals['_HISTORYENTRY_STARTED_SECRETSJSONENTRY']._serialized_end=1762
+  _globals['_HISTORYENTRY_STARTED_VALUESHINTSENTRY']._serialized_start=1764
+  _globals['_HISTORYENTRY_STARTED_VALUESHINTSENTRY']._serialized_end=1814
+  _globals['_HISTORYENTRY_STARTED_LABELSENTRY']._serialized_start=1816
+  _globals['_HISTORYENTRY_STARTED_LABELSENTRY']._serialized_end=1861
+  _globals['_HISTORYENTRY_STEPENDED']._serialized_start=1864
+  _globals['_HISTORYENTRY_STEPENDED']._serialized_end=2011
+  _globals['_HISTORYENTRY_CANCELLED']._serialized_start=2013
+  _globals['_HISTORYENTRY_CANCELLED']._serialized_end=2040
+  _globals['_ENTITYSTART']._serialized_start=2051
+  _globals['_ENTITYSTART']._serialized_end=2121
+  _globals['_ENTITYUPDATE']._serialized_start=2123
+  _globals['_ENTITYUPDATE']._serialized_end=2230
+  _globals['_RECORDEDSTEP']._serialized_start=2233
+  _globals['_RECORDEDSTEP']._serialized_end=2386
+  _globals['_NEWSTEP']._serialized_start=2389
+  _globals['_NEWSTEP']._serialized_end=2568
+  _globals['_REFUSEDSIGNAL']._serialized_start=2570
+  _globals['_REFUSEDSIGNAL']._serialized_end=2615
+  _globals['_FILLEDPAYLOAD']._serialized_start=2617
+  _globals['_FILLEDPAYLOAD']._serialized_end=2710
+  _globals['_CANCELSTEP']._serialized_start=2712
+  _globals['_CANCELSTEP']._serialized_end=2753
 # @@protoc_insertion_point(module_scope)

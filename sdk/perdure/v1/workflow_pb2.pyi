@@ -20,12 +20,14 @@ class StepKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     STEP_KIND_SIGNAL: _ClassVar[StepKind]
     STEP_KIND_APPROVAL: _ClassVar[StepKind]
     STEP_KIND_START: _ClassVar[StepKind]
+    STEP_KIND_REQUEST: _ClassVar[StepKind]
 STEP_KIND_UNSPECIFIED: StepKind
 STEP_KIND_HANDLER: StepKind
 STEP_KIND_SLEEP: StepKind
 STEP_KIND_SIGNAL: StepKind
 STEP_KIND_APPROVAL: StepKind
 STEP_KIND_START: StepKind
+STEP_KIND_REQUEST: StepKind
 
 class Turn(_message.Message):
     __slots__ = ("execution", "last_turn", "replay_until", "entry_count", "step_count", "records", "patches", "published", "unmatched_names", "local_steps")
@@ -112,7 +114,7 @@ class HistoryRecord(_message.Message):
 class HistoryEntry(_message.Message):
     __slots__ = ("number", "time", "started", "step_ended", "cancelled")
     class Started(_message.Message):
-        __slots__ = ("input_json", "input_hints", "values_json", "secrets_json", "values_hints", "seed", "rules")
+        __slots__ = ("input_json", "input_hints", "values_json", "secrets_json", "values_hints", "seed", "rules", "labels", "entity", "key")
         class ValuesJsonEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +136,13 @@ class HistoryEntry(_message.Message):
             key: str
             value: str
             def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        class LabelsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
         INPUT_JSON_FIELD_NUMBER: _ClassVar[int]
         INPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
         VALUES_JSON_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +150,9 @@ class HistoryEntry(_message.Message):
         VALUES_HINTS_FIELD_NUMBER: _ClassVar[int]
         SEED_FIELD_NUMBER: _ClassVar[int]
         RULES_FIELD_NUMBER: _ClassVar[int]
+        LABELS_FIELD_NUMBER: _ClassVar[int]
+        ENTITY_FIELD_NUMBER: _ClassVar[int]
+        KEY_FIELD_NUMBER: _ClassVar[int]
         input_json: str
         input_hints: str
         values_json: _containers.ScalarMap[str, str]
@@ -148,18 +160,25 @@ class HistoryEntry(_message.Message):
         values_hints: _containers.ScalarMap[str, str]
         seed: str
         rules: int
-        def __init__(self, input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., values_hints: _Optional[_Mapping[str, str]] = ..., seed: _Optional[str] = ..., rules: _Optional[int] = ...) -> None: ...
+        labels: _containers.ScalarMap[str, str]
+        entity: EntityStart
+        key: str
+        def __init__(self, input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., values_hints: _Optional[_Mapping[str, str]] = ..., seed: _Optional[str] = ..., rules: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., entity: _Optional[_Union[EntityStart, _Mapping]] = ..., key: _Optional[str] = ...) -> None: ...
     class StepEnded(_message.Message):
-        __slots__ = ("step", "output_json", "error", "output_hints")
+        __slots__ = ("step", "output_json", "error", "output_hints", "signal", "call")
         STEP_FIELD_NUMBER: _ClassVar[int]
         OUTPUT_JSON_FIELD_NUMBER: _ClassVar[int]
         ERROR_FIELD_NUMBER: _ClassVar[int]
         OUTPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
+        SIGNAL_FIELD_NUMBER: _ClassVar[int]
+        CALL_FIELD_NUMBER: _ClassVar[int]
         step: int
         output_json: str
         error: _run_pb2.Error
         output_hints: str
-        def __init__(self, step: _Optional[int] = ..., output_json: _Optional[str] = ..., error: _Optional[_Union[_run_pb2.Error, _Mapping]] = ..., output_hints: _Optional[str] = ...) -> None: ...
+        signal: str
+        call: bool
+        def __init__(self, step: _Optional[int] = ..., output_json: _Optional[str] = ..., error: _Optional[_Union[_run_pb2.Error, _Mapping]] = ..., output_hints: _Optional[str] = ..., signal: _Optional[str] = ..., call: _Optional[bool] = ...) -> None: ...
     class Cancelled(_message.Message):
         __slots__ = ("spared",)
         SPARED_FIELD_NUMBER: _ClassVar[int]
@@ -176,6 +195,26 @@ class HistoryEntry(_message.Message):
     step_ended: HistoryEntry.StepEnded
     cancelled: HistoryEntry.Cancelled
     def __init__(self, number: _Optional[int] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., started: _Optional[_Union[HistoryEntry.Started, _Mapping]] = ..., step_ended: _Optional[_Union[HistoryEntry.StepEnded, _Mapping]] = ..., cancelled: _Optional[_Union[HistoryEntry.Cancelled, _Mapping]] = ...) -> None: ...
+
+class EntityStart(_message.Message):
+    __slots__ = ("method", "state_json", "state_hints")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    STATE_JSON_FIELD_NUMBER: _ClassVar[int]
+    STATE_HINTS_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    state_json: str
+    state_hints: str
+    def __init__(self, method: _Optional[str] = ..., state_json: _Optional[str] = ..., state_hints: _Optional[str] = ...) -> None: ...
+
+class EntityUpdate(_message.Message):
+    __slots__ = ("state_json", "state_hints", "idle_ttl_seconds")
+    STATE_JSON_FIELD_NUMBER: _ClassVar[int]
+    STATE_HINTS_FIELD_NUMBER: _ClassVar[int]
+    IDLE_TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    state_json: str
+    state_hints: str
+    idle_ttl_seconds: float
+    def __init__(self, state_json: _Optional[str] = ..., state_hints: _Optional[str] = ..., idle_ttl_seconds: _Optional[float] = ...) -> None: ...
 
 class RecordedStep(_message.Message):
     __slots__ = ("number", "kind", "target", "input_json", "input_hints", "stage", "place")
@@ -222,14 +261,16 @@ class RefusedSignal(_message.Message):
     def __init__(self, step: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class FilledPayload(_message.Message):
-    __slots__ = ("entry", "value_json", "value_hints")
+    __slots__ = ("entry", "value_json", "value_hints", "entity_state")
     ENTRY_FIELD_NUMBER: _ClassVar[int]
     VALUE_JSON_FIELD_NUMBER: _ClassVar[int]
     VALUE_HINTS_FIELD_NUMBER: _ClassVar[int]
+    ENTITY_STATE_FIELD_NUMBER: _ClassVar[int]
     entry: int
     value_json: str
     value_hints: str
-    def __init__(self, entry: _Optional[int] = ..., value_json: _Optional[str] = ..., value_hints: _Optional[str] = ...) -> None: ...
+    entity_state: bool
+    def __init__(self, entry: _Optional[int] = ..., value_json: _Optional[str] = ..., value_hints: _Optional[str] = ..., entity_state: _Optional[bool] = ...) -> None: ...
 
 class CancelStep(_message.Message):
     __slots__ = ("step", "entry")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from perdure._shared.enums import AttemptOutcome, StageStatus, TickOutcome
+from perdure_server.core.model.entity import Entity, EntityKey
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.model.unread_signals import Signal
@@ -38,6 +39,16 @@ class LogTrim(NamedTuple):
     before_id: str
     # The prefix of `LogLine.lineage` that marks the lines of this workflow's steps.
     lineage: str
+
+
+class Watch(NamedTuple):
+    """A step that waits for another run, the target. See `coordination/watches.py`."""
+
+    target_id: str
+    # The number of the target's call whose answer the step waits for, or 0 if it waits for the target's end.
+    number: int
+    run_id: str
+    position: int
 
 
 @dataclass(slots=True)
@@ -101,14 +112,21 @@ class Changes:
     context_keys: set[tuple[str, str]] = field(default_factory=set)
     # The secrets that views must mask, each as a run's id and the secret's JSON.
     masks: set[tuple[str, str]] = field(default_factory=set)
-    # Pairs of a new run's id and the id of the run that started it. The new run masks the other's secrets too,
-    # since it may have been given them.
+    # Pairs of the ids of a run and of another from which it got a payload, in order. The first run masks the other's
+    # secrets too, since it may have been given them. Either id can also be an entity's `state_id`.
     inherited_masks: list[tuple[str, str]] = field(default_factory=list)
     logs: list[LogLine] = field(default_factory=list)
+    entities: dict[EntityKey, Entity] = field(default_factory=dict)
+    # By the target's id: each watch that was added (True) or dropped (False).
+    watches: dict[str, dict[Watch, bool]] = field(default_factory=dict)
     # The rows to delete, by run id and position or number. Each value is the size in bytes of the row's payloads.
     dropped_stages: dict[tuple[str, int], int] = field(default_factory=dict)
     dropped_signals: dict[tuple[str, int], int] = field(default_factory=dict)
     dropped_snapshots: dict[tuple[str, int], int] = field(default_factory=dict)
+    dropped_chunks: dict[tuple[str, int], int] = field(default_factory=dict)
+    dropped_new_states: dict[tuple[str, int], int] = field(default_factory=dict)
+    # The `state_id` of each entity that was deleted.
+    dropped_states: list[str] = field(default_factory=list)
     # The old log lines to delete for workflows that have continued as new, by run id and the workflow's position.
     trims: dict[tuple[str, int], LogTrim] = field(default_factory=dict)
     # The old attempt records to delete. Each key stands for all of its stage's attempts up to that number.
@@ -117,7 +135,12 @@ class Changes:
     # The work that the transaction has taken on so far. See `costs.py`.
     cost: int = 0
 
-    # The remaining fields are not written. The engine passes them to limiters and metrics.
+    # The remaining fields are not written. The engine passes them to follow-ups, waiters, limiters and metrics.
+
+    # The runs whose follow-ups became due in this transaction, and have yet to be tried.
+    follow_ups: dict[str, Run] = field(default_factory=dict)
+    # The calls that were answered, each as its run's id and its number.
+    answered: list[tuple[str, int]] = field(default_factory=list)
 
     # The attempts that have ended, each with its run and stage.
     ended: list[tuple[Run, Stage, EndedAttempt]] = field(default_factory=list)

@@ -9,7 +9,7 @@ from math import inf
 from random import Random
 from typing import TYPE_CHECKING
 
-from perdure_server.core.changes import Changes, Copy, EndedAttempt
+from perdure_server.core.changes import Changes, Copy, EndedAttempt, Watch
 from perdure_server.core.costs import LINE_COST, STAGE_COST, CostLimitExceeded
 from perdure_server.core.ids import Ids
 from perdure_server.core.model.run import Run
@@ -56,6 +56,16 @@ class DecisionContext:
         if stage is not None:
             changes.stages[stage] = run
             self.spend(STAGE_COST + min(stage.size, _LARGEST_ROW_COST))
+
+    def follow_up(self, run: Run) -> None:
+        """Have the engine follow the run up: in this transaction if it can, and otherwise as soon as possible."""
+        run.follow_up_at = min(run.follow_up_at or inf, self.now)
+        self.changes.follow_ups[run.id] = run
+        self.touch(run)
+
+    def set_watch(self, watch: Watch, *, exists: bool) -> None:
+        self.changes.watches.setdefault(watch.target_id, {})[watch] = exists
+        self.spend(LINE_COST)
 
     def end_attempt(self, run: Run, stage: Stage, attempt: EndedAttempt) -> None:
         """Store the record of an attempt, replacing any earlier record of it. The stage's row may be what holds it."""

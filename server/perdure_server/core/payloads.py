@@ -1,4 +1,4 @@
-"""The kinds of payload. A payload is JSON text that has a row of its own, and that the core never reads back."""
+"""The kinds of payload. A payload is JSON text that has a row of its own, and that no run keeps in memory."""
 
 from enum import IntEnum
 
@@ -19,6 +19,16 @@ class Payload(IntEnum):
     SNAPSHOT = 8
     # The whole error of a stage that keeps only a summary in memory.
     ERROR = 9
+    # A pipeline that is to be started later: by a step, or at position 0 as the run's successor.
+    DEFINITION = 10
+    # An entity's state, and the copy of it with which a call began. Both are at position 0.
+    STATE = 11
+    # The state that a call's method has left, until the call's run ends.
+    NEW_STATE = 12
+    # The answer to a call, under the call's number as a signal.
+    ANSWER = 13
+    # Some of the inputs that a debounce window has collected, under the chunk's number.
+    CHUNK = 14
 
 
 # A run's id, a stage's position (or the number of a signal or a snapshot), and a `Payload` value.

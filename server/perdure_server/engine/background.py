@@ -1,4 +1,4 @@
-"""The work that the commit loop does without a command: timers, schedules, dispatch and cleanup.
+"""The work that the commit loop does without a command: timers, schedules, follow-ups, dispatch and cleanup.
 
 This work shares the transaction of the commands before it. So a stage that a result makes ready can be leased in the
 same commit.
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from math import inf
 
 from perdure_server.engine.cluster.notifications import RemoteChanges
+from perdure_server.engine.coordination.follow_ups import FollowUps
 from perdure_server.engine.dispatch.dispatcher import Dispatcher
 from perdure_server.engine.dispatch.task_requests import TaskRequest
 from perdure_server.engine.policies.enforcement import PolicyEnforcer
@@ -28,6 +29,7 @@ class BackgroundWork:
         self._enforcer = PolicyEnforcer()
         self._timers = Timers()
         self._scheduler = Scheduler()
+        self._follow_ups = FollowUps()
         self.dispatcher = Dispatcher(self._enforcer)
         self._needs_cleanup = True
 
@@ -35,10 +37,15 @@ class BackgroundWork:
     def next_due(self) -> float:
         if self.dispatcher.has_work or self._needs_cleanup:
             return -inf
-        return min(self._timers.next_due, self._scheduler.next_due, self._enforcer.next_due)
+        return min(
+            self._timers.next_due,
+            self._scheduler.next_due,
+            self._follow_ups.next_due,
+            self._enforcer.next_due,
+        )
 
     def run(self, txn: Transaction, from_reports: Sequence[TaskRequest], excluded: list[str]) -> None:
-        """Fire timers and schedules, update the limiters, and then lease stages.
+        """Fire timers and schedules, follow up runs, update the limiters, and then lease stages.
 
         `from_reports` are the task requests that came with this batch's reports. `excluded` are the ids of runs to
         leave out.
@@ -47,6 +54,8 @@ class BackgroundWork:
         self._timers.fire(txn, excluded)
         txn.reset_budget()
         self._scheduler.tick(txn)
+        txn.reset_budget()
+        self._follow_ups.do(txn, excluded)
         self._enforcer.begin(txn, with_due=True)
         txn.reset_budget()
         self.dispatcher.dispatch(txn, from_reports, excluded)
@@ -62,11 +71,14 @@ class BackgroundWork:
         self._enforcer.finish(txn)
         txn.write()
         self._timers.note_set(txn)
+        self._follow_ups.note_left(txn)
         self._scheduler.note_changes(txn, ticked=has_run)
         self.dispatcher.note_ready(txn)
 
         changes = txn.ctx.changes
-        self._needs_cleanup |= bool(changes.deleted_runs or changes.trims)
+        self._needs_cleanup |= bool(
+            changes.deleted_runs or changes.trims or changes.dropped_states or txn.has_marked_cleanups
+        )
         if self._needs_cleanup and has_run:
             self._needs_cleanup = cleanups.clean(txn.connection, txn.bounds.transaction, txn.ctx.now)
 
@@ -81,6 +93,7 @@ class BackgroundWork:
 
         self._timers.next_due = min(self._timers.next_due, remote.due)
         self._enforcer.note_due(remote.due)
+        self._follow_ups.next_due = min(self._follow_ups.next_due, remote.due)
         if remote.schedules_changed:
             self._scheduler.invalidate()
 
@@ -94,5 +107,6 @@ class BackgroundWork:
         self._needs_cleanup = True
         self.dispatcher.invalidate()
         self._timers.invalidate()
+        self._follow_ups.invalidate()
         self._scheduler.invalidate()
         self._enforcer.invalidate()

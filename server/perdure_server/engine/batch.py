@@ -1,6 +1,6 @@
 """Locks and decides the commands of one transaction, and records how far each command got."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from perdure._shared.errors import PerdureError, Unavailable
@@ -33,11 +33,11 @@ class Batch:
             [part for part in command.parts() if part.committed_in is None] for command in commands
         ]
 
-    def lock(self, txn: Transaction, was_locked: Callable[[str], bool]) -> None:
-        """Load and lock the schedules and runs that the commands need.
+    def lock(self, txn: Transaction, was_locked: Callable[[Hashable], bool]) -> None:
+        """Load and lock the schedules, admission queues and runs that the commands need.
 
-        To avoid deadlocks, every server locks schedules first, then runs, then limiters. `was_locked` says whether a
-        run was recently found locked. If such a run is still locked, it is skipped without waiting.
+        To avoid deadlocks, every server waits for locks in that order, and for no lock afterwards. `was_locked` says
+        whether a run or a queue was recently found locked. If it still is, it is skipped without waiting.
         """
         parts = [
             part
@@ -46,6 +46,12 @@ class Batch:
             if not part.is_large_operation
         ]
         txn.load_schedules({part.schedule_key for part in parts if part.schedule_key})
+        if keys := {part.queue_key for part in parts if part.queue_key}:
+            txn.queues.take([key for key in keys if not was_locked(key)], wait=True)
+            txn.queues.take(keys)
+            for part in parts:
+                if part.queue_key and (taken := txn.queues.taken.get(part.queue_key)):
+                    part.choose_runs(taken.queue)
 
         run_ids = [run_id for part in parts for run_id in part.run_ids]
         recently_locked = dict.fromkeys(filter(was_locked, run_ids))

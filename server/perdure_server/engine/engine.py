@@ -4,7 +4,7 @@ Waiting for the disk is the main cost of durability, so the loop uses group comm
 have arrived in one transaction. Each transaction goes through the same phases:
 
 1. Load and lock what the commands need, and have the core decide them (`batch.py`).
-2. Fire timers and schedules, and lease ready stages to workers (`background.py`).
+2. Fire timers and schedules, follow up runs, and lease ready stages to workers (`background.py`).
 3. Write the changes, and work out the answers (`transaction.py`).
 4. Commit. Only then are the runs put back in the cache, and the answers returned.
 
@@ -354,8 +354,11 @@ class Engine:
         self._queue.put_back(batch.postponed)
         self._queue.note_served(batch.served)
         self._lock_retries.note_locks(txn.locked, txn.runs.keys(), now)
+        self._lock_retries.note_locks(txn.queues.locked, txn.queues.taken, now)
         for command in batch.blocked:
             self._lock_retries.defer(command, now)
+        if txn.has_followed_up:
+            self._lock_retries.retry_now(now, even_alone=False)
         for command in batch.answers:
             self._stop_waiting(command)
         for observe in self.observers:

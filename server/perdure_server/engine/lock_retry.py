@@ -4,7 +4,7 @@ The commit loop is a single thread, so a long wait for one locked run would stal
 set aside if another server has locked its run or a large operation is changing it, while the other commands go on.
 """
 
-from collections.abc import Container
+from collections.abc import Collection, Container, Hashable
 from math import inf
 from typing import Any
 
@@ -22,33 +22,35 @@ class LockRetries:
         # The commands that conflicted even in a transaction of their own. They would fail any batch, so each is retried
         # alone. Every one of them is also in `_retry_at`.
         self._retry_alone: set[Command[Any]] = set()
-        # The runs that were recently found locked, each with the time at which that is forgotten.
-        self._locked_runs: dict[str, float] = {}
+        # The runs and admission queues that were recently found locked, each with the time at which that is forgotten.
+        self._locked: dict[Hashable, float] = {}
 
     @property
     def next_due(self) -> float:
         return min(self._retry_at.values(), default=inf)
 
-    def was_locked(self, run_id: str) -> bool:
-        """Whether the run was recently found locked, so that waiting for its lock is probably futile."""
-        return run_id in self._locked_runs
+    def was_locked(self, row: Hashable) -> bool:
+        """Whether a run or a queue was recently found locked, so that waiting for its lock is probably futile."""
+        return row in self._locked
 
-    def note_locks(self, locked: set[str], acquired: Container[str], now: float) -> None:
-        """Record which runs a transaction found locked, and which it acquired."""
-        if locked or self._locked_runs:
-            self._locked_runs = {
-                run: until for run, until in self._locked_runs.items() if until > now and run not in acquired
+    def note_locks(self, locked: Collection[Hashable], acquired: Container[Hashable], now: float) -> None:
+        """Record which runs, or which queues, a transaction found locked, and which it acquired."""
+        if locked or self._locked:
+            self._locked = {
+                row: until for row, until in self._locked.items() if until > now and row not in acquired
             }
-            self._locked_runs |= dict.fromkeys(locked, now + _REMEMBERED_SECONDS)
+            self._locked |= dict.fromkeys(locked, now + _REMEMBERED_SECONDS)
 
     def defer(self, command: Command[Any], now: float, *, alone: bool = False) -> None:
         self._retry_at[command] = now + (_OTHER_LOCK_DELAY if alone else _RUN_LOCK_DELAY)
         if alone:
             self._retry_alone.add(command)
 
-    def retry_now(self, now: float) -> None:
-        """Make every deferred command due, because what it is waiting for may have been released."""
-        self._retry_at = dict.fromkeys(self._retry_at, now)
+    def retry_now(self, now: float, *, even_alone: bool = True) -> None:
+        """Make the deferred commands due, because what they are waiting for may have been released."""
+        self._retry_at |= {
+            each: now for each in self._retry_at if even_alone or each not in self._retry_alone
+        }
 
     def remove(self, command: Command[Any]) -> bool:
         """Remove the command, and return whether it was deferred."""

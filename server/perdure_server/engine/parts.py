@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from perdure._shared.errors import PerdureError
 from perdure_server.core.costs import STAGE_COST
+from perdure_server.core.model.admission import AdmissionQueue
 
 if TYPE_CHECKING:
     from perdure_server.engine.transaction import Transaction
@@ -23,8 +24,8 @@ class Outcome(IntEnum):
     DECIDED = auto()
     # The transaction's budget was used up. The next transaction may decide the part.
     POSTPONED = auto()
-    # Another server has locked the part's run, a large operation is changing its run or schedule, or the part is itself
-    # a large operation.
+    # Another server has locked the part's run, a large operation is changing its run or schedule, the part is itself
+    # a large operation, or it has raised `NotYet`.
     BLOCKED = auto()
 
 
@@ -38,9 +39,10 @@ class Part:
     # Identifies the caller by API key and connection, or is None for the server's own work. The queues serve callers
     # round-robin, so that one caller cannot starve the others.
     fairness_key: Hashable = None
-    # The runs and the schedule that must be loaded and locked before `decide` is called.
+    # The runs, the schedule and the admission queue that must be loaded and locked before `decide` is called.
     run_ids: Sequence[str] = ()
     schedule_key: tuple[str, str] | None = None
+    queue_key: tuple[str, str] | None = None
     # If these are set, the receipt with this id and the run with this key are read before `decide` is called.
     request_id = ""
     idempotency_key = ""
@@ -57,6 +59,9 @@ class Part:
     # True if the caller has cancelled the call or disconnected.
     is_abandoned = False
 
+    def choose_runs(self, queue: AdmissionQueue) -> None:
+        """Set `run_ids`, for a part that learns from its admission queue which run it needs."""
+
     def cost(self, txn: Transaction) -> int:
         """Return the expected cost of `decide`.
 
@@ -66,7 +71,10 @@ class Part:
         return 0
 
     def decide(self, txn: Transaction) -> None:
-        """Make the part's changes, or raise a `PerdureError` before changing anything."""
+        """Make the part's changes, or raise a `PerdureError` before changing anything.
+
+        This method and `cost` may also raise `NotYet`, which blocks the part.
+        """
 
     def can_be_skipped(self) -> bool:
         """Whether the part may count as done, without being decided, when its run is locked."""

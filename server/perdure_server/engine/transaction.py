@@ -18,29 +18,31 @@ from perdure._shared.truncation import quoted
 from perdure.v1.worker_service_pb2 import Task
 from perdure_server.core import hints
 from perdure_server.core.changes import AttemptKey, Changes, EndedAttempt
+from perdure_server.core.coordination.store import EarlierStart, NotYet
 from perdure_server.core.decision import DecisionContext
+from perdure_server.core.model.entity import Entity, EntityKey
 from perdure_server.core.model.run import Run
 from perdure_server.core.payloads import PayloadKey
 from perdure_server.core.schedules.ticking import Schedule
 from perdure_server.engine.bounds import Bounds
+from perdure_server.engine.coordination.queue_set import QueueSet
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.parts import Outcome, Part
 from perdure_server.engine.policies.limiter_set import LimiterSet
 from perdure_server.engine.run_cache import RunCache
 from perdure_server.engine.run_loader import RunLoader
 from perdure_server.store import bulk, tables
-from perdure_server.store.errors import Contended
 from perdure_server.store.queries import (
     masks,
     payload_reads,
     receipt_reads,
     run_reads,
     schedules,
-    signal_reads,
     writes,
 )
 from perdure_server.store.queries.receipt_reads import Receipt
 from perdure_server.store.queries.schedules import ScheduleKey
+from perdure_server.store.row_format import Row as StoredRow
 
 Key = TypeVar("Key")
 Row = TypeVar("Row")
@@ -98,6 +100,17 @@ class Transaction:
         self.left_queued: set[Queue] = set()
         self.limiters = LimiterSet(connection, shared=shared)
         self.has_changed_policies = False
+        # A command has asked for a cleanup by writing to the database directly.
+        self.has_marked_cleanups = False
+        self.queues = QueueSet(connection, reserved, shared=shared)
+        # A run's follow-up was finished, for which a blocked command may have been waiting.
+        self.has_followed_up = False
+        # What `coordination/store.py` has read or added: entities' rows, the starts with each application and
+        # idempotency key, the rows of new starts that used an existing run, and the numbers of new signals with ids.
+        self.entities: dict[EntityKey, Entity | None] = {}
+        self.earlier_starts: dict[tuple[str, str], EarlierStart | None] = {}
+        self.joined_starts: list[StoredRow] = []
+        self.new_signal_ids: dict[tuple[str, str, str], int] = {}
         # The attempts that a heartbeat on this server is watching, and that another server may have ended.
         self.ended_elsewhere: set[AttemptKey] = set()
 
@@ -111,8 +124,6 @@ class Transaction:
         self._operation_schedules: set[ScheduleKey] = set()
         self._peeked: dict[str, Run] = {}
         self._receipts: dict[tuple[str, str], Receipt] = {}
-        self._by_key: dict[tuple[str, str], Run] = {}
-        self._new_signal_ids: set[tuple[str, str, str]] = set()
 
     def reset_budget(self) -> None:
         """Start a fresh budget for the next kind of work, so that commands cannot starve timers or dispatch."""
@@ -124,6 +135,12 @@ class Transaction:
 
     def decide(self, part: Part) -> Outcome:
         """Decide the part if the budget and the locks allow it. The caller has tried to load its runs and schedule."""
+        try:
+            return self._decide(part)
+        except NotYet:
+            return Outcome.BLOCKED
+
+    def _decide(self, part: Part) -> Outcome:
         if part.is_large_operation:
             return Outcome.BLOCKED
         if self._budget <= 0:
@@ -140,6 +157,7 @@ class Transaction:
             self.large_parts[part] = cost
             self.locked.update(part.run_ids)
             self._operation_schedules.update([key] if key else [])
+            self.queues.locked.update([part.queue_key] if part.queue_key else [])
             return Outcome.BLOCKED
         else:
             self._decide_within_bounds(part, cost)
@@ -159,11 +177,15 @@ class Transaction:
             self._budget -= max(expected_cost, ctx.changes.cost - before)
 
     def load_records(self, parts: Collection[Part]) -> None:
-        """Read the stored receipts, and the runs with the same idempotency keys, to find which parts are repeats."""
+        """Read the stored receipts, and the starts with the same idempotency keys, to find which parts are repeats."""
         request_ids = {(part.app, part.request_id) for part in parts if part.request_id}
         keys = {(part.app, part.idempotency_key) for part in parts if part.idempotency_key}
         self._receipts |= receipt_reads.receipts(self.connection, request_ids)
-        self._by_key |= run_reads.runs_with_keys(self.connection, keys)
+        self.read_earlier_starts(keys)
+
+    def read_earlier_starts(self, keys: Iterable[tuple[str, str]]) -> None:
+        if wanted := [key for key in keys if key not in self.earlier_starts]:
+            self.earlier_starts |= dict.fromkeys(wanted) | run_reads.earlier_starts(self.connection, wanted)
 
     def peek(self, run_ids: Iterable[str]) -> None:
         """Read the last committed state of these runs, without their stages and without locks, for `find_read_only`."""
@@ -199,31 +221,6 @@ class Transaction:
         if run is None:
             raise NotFound(f"there is no run {quoted(run_id)}")
         return run
-
-    def add(self, run: Run) -> None:
-        self.runs[run.id] = run
-        if run.idempotency_key is not None:
-            self._by_key[run.app, run.idempotency_key] = run
-
-    def run_with_key(self, app: str, key: str) -> Run | None:
-        """Return the run that has this idempotency key, or None.
-
-        If this transaction deletes that run, the key is not free until the commit, so `Contended` is raised to force
-        a retry.
-        """
-        run = self._by_key.get((app, key))
-        if run is not None and run.id in self.ctx.changes.deleted_runs:
-            raise Contended
-        return run
-
-    def has_signal(self, run: Run, name: str, signal_id: str) -> bool:
-        key = (run.id, name, signal_id)
-        return key in self._new_signal_ids or (
-            run.signal_count > 0 and signal_reads.has_signal(self.connection, *key)
-        )
-
-    def note_signal(self, run: Run, name: str, signal_id: str) -> None:
-        self._new_signal_ids.add((run.id, name, signal_id))
 
     def receipt(self, app: str, request_id: str) -> Receipt | None:
         return self._receipts.get((app, request_id))
@@ -261,16 +258,25 @@ class Transaction:
         """
         own = self.ctx.changes
         self.ctx.changes = replace(
-            decided_in.ctx.changes, copies={}, payloads={}, ended=own.ended, stopped=own.stopped
+            decided_in.ctx.changes,
+            copies={},
+            payloads={},
+            follow_ups={},
+            ended=own.ended,
+            stopped=own.stopped,
         )
+        # The operation may have read runs that it was not known to need, whose older copies are still in the cache.
+        for run_id in decided_in.runs:
+            self.cache.take(run_id)
         self.runs |= decided_in.runs
         self.schedules |= decided_in.schedules
         self._is_written = True
 
     def write(self) -> None:
         """Write everything that was decided. This is called once, shortly before the commit."""
+        queues = self.queues.writes(self.ctx) if self.queues.taken else ()
         if self._is_written:
-            bulk.write(self.connection, *self.limiters.writes())
+            bulk.write(self.connection, *self.limiters.writes(), *queues)
             return
 
         self._make_copies()
@@ -278,11 +284,18 @@ class Transaction:
         # If another server has just answered the same request, this insert fails, and the retry finds that server's
         # receipt.
         own = [
-            bulk.insert(tables.receipts, self.receipts),
+            *self.request_records(),
+            *queues,
             *(self.limiters.writes() if self.limiters.taken else ()),
         ]
         bulk.write(self.connection, *own, *writes.of_runs(changes.runs.values()), *self.contents())
         bulk.write(self.connection, *writes.removals(changes, self.ctx.now))
+
+    def request_records(self) -> tuple[bulk.Write, ...]:
+        """Return the writes by which a repeat of this transaction's requests will be recognised."""
+        return bulk.insert(tables.receipts, self.receipts), bulk.upsert(
+            tables.joined_starts, self.joined_starts
+        )
 
     def finalize(self) -> Changes:
         """Give the changed runs their new versions and sizes, and return the changes.

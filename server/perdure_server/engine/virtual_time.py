@@ -7,11 +7,12 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from math import inf
 from queue import SimpleQueue
+from typing import Any
 
 from perdure_server.engine.engine import Engine
 from perdure_server.engine.writer import Writer
 from perdure_server.store.database import Database
-from perdure_server.store.queries import policies, schedules, work_reads
+from perdure_server.store.queries import coordination, policies, schedules, work_reads
 
 
 class VirtualTimeWriter(Writer):
@@ -65,9 +66,10 @@ class VirtualTimeWriter(Writer):
         with self._database.reading() as connection:
             if work_reads.has_work_for(connection, self._served):
                 return False
-            timers = [
+            timers: list[tuple[Any, ...]] = [
                 *work_reads.timers(connection, 1, []),
                 *schedules.earliest(connection, 1),
+                *coordination.follow_ups(connection, 1),
                 *policies.earliest_limiters(connection, 1),
             ]
 

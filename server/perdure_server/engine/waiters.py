@@ -11,8 +11,9 @@ from perdure_server.core.changes import AttemptKey
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.transaction import Transaction
 
-# A topic has one of three forms: a pair of one of these constants and a run's id, an `AttemptKey`, or a `TaskRequest`.
-RUN_ENDED, RUN_CHANGED = "ended", "changed"
+# A topic is an `AttemptKey`, a `TaskRequest`, or a tuple of one of these constants and a run's id. The tuple of
+# CALL_ANSWERED also has the call's number.
+RUN_ENDED, RUN_CHANGED, CALL_ANSWERED = "ended", "changed", "answered"
 
 
 class Waiters:
@@ -65,6 +66,8 @@ class Waiters:
             if run.status.is_terminal:
                 yield from self.waiting_for((RUN_ENDED, run.id))
 
+        for call in changes.answered:
+            yield from self.waiting_for((CALL_ANSWERED, *call))
         for key in txn.ended_elsewhere:
             yield from self.waiting_for(key)
         for key, attempt in changes.attempts.items():

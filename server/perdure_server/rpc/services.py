@@ -16,6 +16,7 @@ from perdure._shared.api_keys import new_key
 from perdure._shared.enums import RunStatus
 from perdure._shared.errors import PerdureError, Unavailable
 from perdure._shared.status_codes import details_of, status_of
+from perdure.v1 import entity_service_pb2 as entity_wire
 from perdure.v1 import key_service_pb2 as key_wire
 from perdure.v1 import policy_service_pb2 as policy_wire
 from perdure.v1 import run_service_pb2 as run_wire
@@ -23,6 +24,7 @@ from perdure.v1 import schedule_service_pb2 as schedule_wire
 from perdure.v1 import worker_service_pb2 as worker_wire
 from perdure_server.core import api_keys
 from perdure_server.engine.commands import (
+    call_commands,
     control_commands,
     key_commands,
     policy_changes,
@@ -37,6 +39,7 @@ from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.detached import detached
 from perdure_server.store.database import STALE_SECONDS
 from perdure_server.store.queries.policies import running_stages
+from perdure_server.views import entities
 from perdure_server.views.fleet import policies, schedules, workers_and_keys
 from perdure_server.views.histories import history_export
 from perdure_server.views.logs import log_lines
@@ -160,6 +163,43 @@ async def _get_result(backend: Backend, caller: Caller, request: run_wire.GetRes
     return results.response(state.status, state.output_json)
 
 
+async def _call_run(backend: Backend, caller: Caller, request: run_wire.CallRunRequest) -> Message | Read:
+    number, state, text = await backend.ask(
+        caller, call_commands.Call(caller.app, request), request.wait_seconds
+    )
+    if text is None:
+        return partial(backend.view, caller, results.get_answer, (request.run_id, number, state))
+    return results.call_response(request.run_id, state, text)
+
+
+async def _call_entity(
+    backend: Backend, caller: Caller, request: entity_wire.CallEntityRequest
+) -> Message | Read:
+    backend.writer.admit(caller.fairness_key)
+    # A repeat of the request may have less time left to wait, and must still count as the same request.
+    wait_seconds, request.wait_seconds = request.wait_seconds, 0
+    started = await backend.ask(caller, run_commands.CallEntity(caller.app, request))
+    if not wait_seconds > 0:
+        return started
+
+    def with_result(result: Any) -> Message:
+        return entity_wire.CallEntityResponse(run_id=started.run_id, existed=started.existed, result=result)
+
+    async def read_result(read: Read) -> Message:
+        return with_result(await read())
+
+    result = await _get_result(
+        backend, caller, run_wire.GetResultRequest(run_id=started.run_id, wait_seconds=wait_seconds)
+    )
+    return with_result(result) if isinstance(result, Message) else partial(read_result, result)
+
+
+async def _get_entity(backend: Backend, caller: Caller, request: entity_wire.GetEntityRequest) -> Read:
+    if request.unmasked:
+        caller.require(OPERATORS, "an entity's unmasked state")
+    return partial(backend.view, caller, entities.get_entity, request)
+
+
 async def _wait_run(backend: Backend, caller: Caller, request: run_wire.WaitRunRequest) -> Message:
     after_version = request.after_version if request.HasField("after_version") else None
     command = run_commands.AwaitRun(caller.app, request.run_id, after_version=after_version)
@@ -245,10 +285,12 @@ METHODS: dict[str, Method] = {
     "ReadStage": Method(VIEWERS, _view(stage_views.read_stage)),
     "GetHistory": Method(VIEWERS, _get_history),
     "ListRuns": Method(VIEWERS, _view(listing.list_runs)),
+    "GetCurrentRun": Method(VIEWERS, _view(run_views.get_current_run)),
     "GetResult": Method(OPERATORS, _get_result, _has_wait),
     "WaitRun": Method(VIEWERS, _wait_run, _has_wait),
     "CancelRun": Method(OPERATORS, _command(control_commands.Cancel)),
     "SignalRun": Method(OPERATORS, _command(control_commands.Signal)),
+    "CallRun": Method(OPERATORS, _call_run, _has_wait),
     "ApproveStage": Method(OPERATORS, _command(control_commands.Approve)),
     "RejectStage": Method(OPERATORS, _command(control_commands.Reject)),
     "PauseRun": Method(OPERATORS, _command(control_commands.Pause)),
@@ -260,6 +302,10 @@ METHODS: dict[str, Method] = {
     "DeleteRun": Method(OPERATORS, _command(control_commands.Delete)),
     "ListWorkers": Method(VIEWERS, _view(workers_and_keys.list_workers)),
     "GetServerInfo": Method(EVERYONE, _get_server_info),
+    # EntityService
+    "CallEntity": Method(OPERATORS, _call_entity, _has_wait),
+    "GetEntity": Method(VIEWERS, _get_entity),
+    "ListEntities": Method(VIEWERS, _view(entities.list_entities)),
     # OutlineService
     "GetOutline": Method(VIEWERS, _view(outlines.get_outline)),
     # LogService

@@ -18,6 +18,8 @@ from perdure._shared.enums import AttemptOutcome, RunStatus, StageStatus
 from perdure._shared.errors import Unavailable
 from perdure_server.core.changes import EndedAttempt, LogLine
 from perdure_server.core.kinds.registry import BY_TAG
+from perdure_server.core.model.admission import Admission, Window
+from perdure_server.core.model.entity import EntityCall
 from perdure_server.core.model.lease import Lease
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Approval, Stage, StopReason
@@ -36,6 +38,8 @@ _RUN_COLUMNS = (
     "id", "app", "name", "idempotency_key", "schedule", "status", "version", "ended_at",
     "failed_handler", "failed_code", "operation", "busy_until",
 )  # fmt: skip
+_LAST_RUN_COLUMNS = ("key", "queue", "ticket", "follow_up_at")
+_RUN_PARTS = {"admission": Admission, "window": Window, "entity_call": EntityCall}
 _STAGE_COLUMNS = (
     "name",
     "parent",
@@ -62,6 +66,8 @@ def _getter(names: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
 
 
 _run_columns, _run_state = _getter(_RUN_COLUMNS), _getter(current.RUN)
+_last_run_columns, _admission_state = _getter(_LAST_RUN_COLUMNS), _getter(current.ADMISSION)
+_window_state, _entity_call_state = _getter(current.WINDOW), _getter(current.ENTITY_CALL)
 _stage_columns, _stage_state = _getter(_STAGE_COLUMNS), _getter(current.STAGE)
 _lease_state, _workflow_state = _getter(current.LEASE), _getter(current.WORKFLOW)
 _step_state, _approval_state = _getter(current.STEP), _getter(current.APPROVAL)
@@ -69,12 +75,21 @@ _kind_states = {tag: _getter(kind.stored_fields) for tag, kind in BY_TAG.items()
 _limiter_state = _getter(current.LIMITER)
 _signal_columns = _getter(tables.signals.columns.keys()[1:])
 attempt_row = _getter(tables.attempts.columns.keys())
+queue_row = _getter(tables.admission_queues.columns.keys())
+entity_row = _getter(tables.entities.columns.keys())
 
 
 def run_row(run: Run, is_new: bool) -> Row:
     # An update ignores the columns that never change, so those that can be large are sent only for a new row.
     labels = to_json(run.labels).decode() if is_new else ""
-    return (*_run_columns(run), to_json(_run_state(run)).decode(), labels, current.NUMBER)
+    admission, window, call = run.admission, run.window, run.entity_call
+    state = (
+        _run_state(run),
+        admission and _admission_state(admission),
+        window and _window_state(window),
+        call and _entity_call_state(call),
+    )
+    return (*_run_columns(run), to_json(state).decode(), labels, current.NUMBER, *_last_run_columns(run))
 
 
 def stage_row(run: Run, stage: Stage, is_new: bool, inline: Row = (None, None, None)) -> Row:
@@ -133,8 +148,9 @@ def log_row(line: LogLine) -> Row:
 
 def run_fields(row: Row) -> current.Fields:
     """Return what a run's row stores, by field name and as plain JSON values."""
-    *columns, state_json, labels_json, number = row
+    *columns, state_json, labels_json, number = row[: -len(_LAST_RUN_COLUMNS)]
     fields = dict(zip(_RUN_COLUMNS, columns, strict=True), labels=from_json(labels_json))
+    fields.update(zip(_LAST_RUN_COLUMNS, row[-len(_LAST_RUN_COLUMNS) :], strict=True))
     fields.update(_format(number).run_fields(from_json(state_json)))
     return fields
 
@@ -155,6 +171,9 @@ def to_run(row: Row) -> Run:
     """Return the run without its stages, signals and context."""
     fields = run_fields(row)
     fields["status"] = fields["stored_status"] = RunStatus(fields["status"])
+    for name, record in _RUN_PARTS.items():
+        if part := fields.get(name):
+            fields[name] = record(**part)
     return Run(**fields)
 
 
@@ -200,7 +219,7 @@ def to_attempt(row: Row) -> EndedAttempt:
 
 def refresh_run(run: Run, fresh: Run) -> None:
     """Give a cached run the stored fields of a newer copy, and leave its stages and indexes as they are."""
-    for name in (*_RUN_COLUMNS, *current.RUN, "stored_status"):
+    for name in (*_RUN_COLUMNS, *_LAST_RUN_COLUMNS, *current.RUN, *_RUN_PARTS, "stored_status"):
         setattr(run, name, getattr(fresh, name))
 
 

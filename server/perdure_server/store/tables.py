@@ -18,6 +18,7 @@ Key = Text().with_variant(Text(collation="C"), "postgresql")
 # The index of stages by version covers only positions from this one on, so small runs never write to it.
 FIRST_INDEXED_POSITION = 64
 NEEDS_A_PERSON = "status IN ('STALLED', 'WAITING_FOR_APPROVAL')"
+IS_OPEN_CALL = "call = 'OPEN'"
 
 
 def _key(name: str, kind: Any) -> Column[Any]:
@@ -66,6 +67,13 @@ runs = Table(
     _required("state", Text),
     _fixed("labels", Text),
     _format(),
+    _fixed("key", Key, nullable=True),
+    Column("queue", Key),
+    Column("ticket", BigInteger),
+    Column("follow_up_at", Double),
+    Index("perdure_runs_by_business_key", "app", "key", "status", "id", **_where("key IS NOT NULL")),
+    Index("perdure_runs_queued", "app", "queue", "ticket", **_where("queue IS NOT NULL")),
+    Index("perdure_runs_to_follow_up", "follow_up_at", **_where("follow_up_at IS NOT NULL")),
     Index("perdure_runs_by_operation", "operation", **_where("operation IS NOT NULL")),
     # To list runs newest first, a view reads one range of these indexes for each status, and merges the ranges.
     Index("perdure_runs_by_status", "app", "status", "id"),
@@ -135,9 +143,9 @@ Index(
     **_where("queued_at IS NOT NULL"),
 )
 
-# Inputs, outputs and the other kinds of payload, each under its stage's position. For a signal's payload or a snapshot
-# of the context, `position` is the number of that signal or snapshot. A small input or output is in its stage's row
-# instead.
+# Inputs, outputs and the other kinds of payload, each under its stage's position. For a signal, a call's answer, a
+# snapshot of the context or a debounce window's chunk, `position` is its own number. An entity's state is here too,
+# with its `state_id` as `run_id`. A small input or output is in its stage's row instead.
 payloads = Table(
     "perdure_payloads",
     metadata,
@@ -182,6 +190,10 @@ signals = Table(
     Column("refusal", LargeBinary),
     Column("spent_at", Double),
     Column("version", BigInteger, nullable=False, server_default="0"),
+    # A `CallState` if the signal is a call. Like an inline column, it stays as it is if an upsert has NULL for it.
+    _inline("call"),
+    Column("came_with_start", Boolean, nullable=False, server_default=sa.false(), info={"fixed": True}),
+    Index("perdure_signals_open_calls", "run_id", "number", **_where(IS_OPEN_CALL)),
     Index("perdure_signals_by_version", "run_id", "version"),
     Index("perdure_signals_spent", "spent_at", **_where("spent_at IS NOT NULL AND id IS NOT NULL")),
     Index("perdure_signals_spent_unnamed", "spent_at", **_where("spent_at IS NOT NULL AND id IS NULL")),
@@ -257,6 +269,66 @@ receipts = Table(
     Index("perdure_receipts_by_age", "created_at"),
     sqlite_with_rowid=False,
 )
+# The starts that had an idempotency key and used an existing run. A start that creates a run is in that run's row.
+joined_starts = Table(
+    "perdure_joined_starts",
+    metadata,
+    _key("run_id", Key),
+    _key("idempotency_key", Key),
+    _fixed("app", Key),
+    _fixed("fingerprint", Text),
+    Index("perdure_joined_starts_by_key", "app", "idempotency_key"),
+    sqlite_with_rowid=False,
+)
+
+# See `AdmissionQueue`. A server locks a queue's row before it changes which runs have its slots or wait for them.
+admission_queues = Table(
+    "perdure_admission_queues",
+    metadata,
+    _key("app", Key),
+    _key("name", Key),
+    _required("held", Integer),
+    _required("waiting", Integer),
+    _required("last_ticket", BigInteger),
+    _required("is_due", Boolean),
+    Column("holder", Key),
+    _required("holder_ticket", BigInteger),
+    Column("window", Key),
+    _required("replaced_to", BigInteger),
+    _required("cancelled_to", BigInteger),
+    Index("perdure_admission_queues_due", "app", "name", **_where("is_due")),
+    sqlite_with_rowid=False,
+)
+
+# See `Watch`.
+watches = Table(
+    "perdure_watches",
+    metadata,
+    _key("target_id", Key),
+    _key("number", Integer),
+    _key("run_id", Key),
+    _key("position", Integer),
+    sqlite_with_rowid=False,
+)
+
+# See `Entity`.
+entities = Table(
+    "perdure_entities",
+    metadata,
+    _key("app", Key),
+    _key("name", Key),
+    _key("key", Key),
+    _required("state_id", Key),
+    _required("state_size", Integer),
+    _required("last_call", Key),
+    Column("updated_at", Double),
+    Column("idle_ttl", Double),
+    Column("expires_at", Double),
+    Index("perdure_entities_by_state", "state_id"),
+    Index("perdure_entities_expiring", "expires_at", **_where("expires_at IS NOT NULL")),
+    sqlite_with_rowid=False,
+)
+
 
 schedules = Table(
     "perdure_schedules",

@@ -49,7 +49,7 @@ class InMemory:
         self.payloads, self.finished, self.running = {}, Counter(), {}
 
         first = {"name": "w", "handler": "interpret", "input_json": json.dumps(program)}
-        self.run = starting.start("app", Pipeline(name="p", stages=[first]), "", self.ctx)
+        self.run = starting.start("app", Pipeline(name="p", stages=[first]), self.ctx)
 
     def commit(self):
         changes, self.ctx.changes = self.ctx.changes, Changes()

@@ -1,5 +1,7 @@
 """Converts what a workflow's code did into the result of its turn."""
 
+from perdure._definitions.entity import EntityDefinition
+from perdure._payloads.codec import Packed
 from perdure._shared import limits, truncation
 from perdure._shared.errors import InvalidRequest
 from perdure._shared.log_levels import wire_level
@@ -68,6 +70,13 @@ def _add_output(instance: WorkflowInstance, result: wire.Result) -> None:
     turn.refused_signals.extend(output.refused_signals)
     turn.filled.extend(output.filled)
     turn.patches.update(output.patches)
+    for step, answer in output.answers.items():
+        if isinstance(answer, Packed):
+            turn.answers.add(step=step, reply_json=answer.json, reply_hints=answer.hints)
+        else:
+            turn.answers.add(step=step, refusal=outcomes.describe(answer))
+    turn.labels.update({key: value for key, value in output.labels.items() if value is not None})
+    turn.deleted_labels.extend(key for key, value in output.labels.items() if value is None)
     _add_logs_and_secrets(output, result.notes)
 
 
@@ -90,8 +99,10 @@ def _add_ending(instance: WorkflowInstance, turn: wire.TurnResult) -> None:
     error = instance.ending.error
 
     if error is None:
-        output = instance.state.handler._signature.output.pack(instance.state.main.result(), "output")
+        output = instance.state.signature.output.pack(instance.state.main.result(), "output")
         output.check_size("output")
+        if isinstance(entity := instance.state.handler, EntityDefinition):
+            _add_entity_update(entity, instance.state.entity, turn)
         turn.output_json, turn.output_hints = output
     elif continued := errors.continuation(error):
         turn.continue_input_json, turn.continue_input_hints = continued.input
@@ -101,6 +112,14 @@ def _add_ending(instance: WorkflowInstance, turn: wire.TurnResult) -> None:
         turn.failure.CopyFrom(outcomes.describe(error))
         origin = instance.compensation.origin_of(error)
         turn.failed_at, turn.uncompensated = origin.entry, not instance.compensation.has_compensated(origin)
+
+
+def _add_entity_update(entity: EntityDefinition, value: object, turn: wire.TurnResult) -> None:
+    state = entity.state.pack(value, "state")
+    state.check_size("the entity's state")
+    turn.entity.state_json, turn.entity.state_hints = state
+    if entity.idle_ttl is not None:
+        turn.entity.idle_ttl_seconds = entity.idle_ttl
 
 
 def _add_logs_and_secrets(output: TurnOutput, notes: wire.Notes) -> None:

@@ -1,13 +1,10 @@
 """The exceptions that workflow code meets: the one that a failed step raises, and the one behind `continue_as_new`."""
 
 import asyncio
-from collections.abc import Iterator
-from functools import lru_cache
-from typing import Any
 
-from perdure._payloads.codec import PLAIN, Packed
-from perdure._shared.enums import ErrorCode
-from perdure._shared.errors import Failure, type_name
+from perdure._definitions.failures import failure_of
+from perdure._payloads.codec import Packed
+from perdure._shared.errors import Failure
 from perdure._workflow.failures.compensation import ErrorOrigin
 from perdure.v1 import run_pb2
 
@@ -21,24 +18,8 @@ class ContinueAsNew(BaseException):
 
 
 def step_failure(error: run_pb2.Error, origin: ErrorOrigin, rules: int) -> Failure:
-    """Build the exception for a failed step.
-
-    It has the handler's own subclass of `Failure` if this process has that class. For a timeout, it is also a
-    `TimeoutError`.
-    """
-    kind: Any = _known_class(error) if rules > 1 else Failure
-    if rules > 1 and error.code == ErrorCode.TIMEOUT and not issubclass(kind, TimeoutError):
-        kind = _as_timeout(kind)
-
-    # A subclass may take other arguments, so its own `__init__` is not called.
-    failure: Failure = kind.__new__(kind)
-    Failure.__init__(
-        failure,
-        error.message,
-        code=ErrorCode.__members__.get(error.code, error.code),
-        retryable=error.disposition == run_pb2.DISPOSITION_RETRYABLE,
-        details=PLAIN.decode(error.details_json or "null", "details"),
-    )
+    """Build the exception for a failed step."""
+    failure = failure_of(error, rules)
     failure._exception_types = tuple(error.exception_types)
     origin.attach(failure)
     return failure
@@ -62,31 +43,3 @@ def continuation(error: BaseException | None) -> ContinueAsNew | None:
 def error_of(future: "asyncio.Future[object]") -> BaseException | None:
     """Return what an ended future raised, without marking the error as retrieved."""
     return asyncio.CancelledError() if asyncio.Future.cancelled(future) else future._exception
-
-
-def _known_class(error: run_pb2.Error) -> type[Failure]:
-    """Find the subclass of `Failure` that the handler raised, among the loaded classes. No module is imported.
-
-    A class from a script is matched without its module, which is `__main__` in only one of the two processes.
-    """
-    loaded = list(_subclasses(Failure)) if error.exception_types else []
-    for name in error.exception_types:
-        namesakes = [kind for kind in loaded if kind.__name__ == name.rpartition(".")[2]]
-        found = [kind for kind in namesakes if type_name(kind) == name] or [
-            kind for kind in namesakes if "__main__" in (kind.__module__, name.partition(".")[0])
-        ]
-        if found:
-            return found[-1]
-    return Failure
-
-
-def _subclasses(kind: type[Failure]) -> Iterator[type[Failure]]:
-    for subclass in kind.__subclasses__():
-        if subclass.__module__ != __name__:
-            yield subclass
-            yield from _subclasses(subclass)
-
-
-@lru_cache(maxsize=256)
-def _as_timeout(kind: Any) -> type[Failure]:
-    return type(kind.__name__, (kind, TimeoutError), {"__module__": __name__})

@@ -23,6 +23,7 @@ KIND_WORDS: dict[int, str] = {
     wire.STEP_KIND_SIGNAL: "a wait for signal",
     wire.STEP_KIND_APPROVAL: "approval",
     wire.STEP_KIND_START: "the start of",
+    wire.STEP_KIND_REQUEST: "the request",
 }
 
 

@@ -97,6 +97,14 @@ class RenamedFields:
         return {name: value for name, value in values.items() if checksum(kind, name) not in self._accepted}
 
 
+def loss_of_state(codec: Codec, payload: Packed, value: Any) -> str | None:
+    """Like `RenamedFields.loss`, for an entity's state. A version of the same class has always written that."""
+    for record in codec.unmatched(payload, value):
+        if lost := _lost(record.ignored, record.defaulted):
+            return _describe(record, lost, list(record.defaulted), until="every entity has the new one")
+    return None
+
+
 def _checksum(*parts: object) -> int:
     return crc32(ascii(parts).encode())
 
@@ -112,12 +120,14 @@ def _lost(ignored: dict[str, Any], defaulted: dict[str, Any]) -> list[str]:
     return lost if defaults else []
 
 
-def _describe(record: "Unmatched", lost: list[str], defaulted: list[str]) -> str:
+def _describe(
+    record: "Unmatched", lost: list[str], defaulted: list[str], until: str = "the open runs have ended"
+) -> str:
     def names(found: list[str]) -> str:
         return ", ".join(repr(path("", (*record.path, each)).removeprefix(".")) for each in found[:5])
 
     return (
         f"no field reads the stored {names(lost)}, while the default is used for {names(defaulted)}. If the field "
         f"was renamed, give it validation_alias={truncation.quoted(lost[0])}. Otherwise keep the old field until "
-        "the open runs have ended"
+        f"{until}"
     )

@@ -10,7 +10,7 @@ from typing import Any
 from perdure._definitions.handler import Handler
 from perdure._definitions.stage import Stage, handler_name
 from perdure._payloads.codec import PLAIN, Codec, Packed
-from perdure._shared import truncation, validation
+from perdure._shared import limits, run_requests, truncation, validation
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import Failure, InvalidRequest, TooLarge
 from perdure._workflow.failures import errors
@@ -21,6 +21,7 @@ from perdure._workflow.steps.open_steps import OpenSteps
 from perdure._workflow.steps.unawaited import UnawaitedSteps
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import workflow_pb2 as wire
+from perdure.v1.run_request_pb2 import RunRequest
 
 
 @dataclass(slots=True)
@@ -44,17 +45,32 @@ class StepFactory:
         compensates: bool = True,
     ) -> "Step":
         """Make a step for `stage`. An invalid stage raises `InvalidRequest` now, at the line that made it."""
-        _check(stage._message, kind)
+        check_stage(stage._message, kind)
         new = wire.NewStep(stage=stage._message, start_run=start_run, undoes_nothing=not compensates)
         # A handler that is called by name may be a workflow, which may return a signal that it has received.
         may_hold_signals = kind in (wire.STEP_KIND_SIGNAL, wire.STEP_KIND_HANDLER)
         return Step(self, kind, target, new, output, input_codec, may_hold_signals=may_hold_signals)
 
+    def request(
+        self, name: str, request: RunRequest, input: Packed, output: Codec, input_codec: Codec = PLAIN
+    ) -> "Step":
+        """Make a step that asks something of another run or of an entity."""
+        run_requests.check(request)
+        stage = pipeline_pb2.Stage(
+            name=name[: limits.NAME_LENGTH],
+            run_request=request,
+            input_json=input.json,
+            input_hints=input.hints,
+        )
+        check_stage(stage, wire.STEP_KIND_REQUEST)
+        new = wire.NewStep(stage=stage, undoes_nothing=run_requests.only_reads(request))
+        return Step(self, wire.STEP_KIND_REQUEST, run_requests.describe(request), new, output, input_codec)
+
     def call_handler(self, handler: Handler[Any, Any], input: Any) -> "Step":
         """Make the step for `handler(input)`. The stage's definition is checked once, and cached on the handler."""
         if handler._step is None:
             message = handler_stage(handler.name, None, **handler._step_options)._message
-            _check(message, wire.STEP_KIND_HANDLER)
+            check_stage(message, wire.STEP_KIND_HANDLER)
             handler._step = message
 
         new, signature = wire.NewStep(stage=handler._step), handler._signature
@@ -168,7 +184,7 @@ class Step(Coroutine[Any, Any, Any]):
                 try:
                     return await self._read(ended)
                 except _InvalidOutput as invalid:
-                    await self._refuse(ended.step, str(invalid))
+                    await self._refuse(ended, str(invalid))
             new = _with_time_left(self._new, state.loop.elapsed - began_at)
             new.place += f"+{ended.step}"
 
@@ -178,22 +194,30 @@ class Step(Coroutine[Any, Any, Any]):
     async def _read(self, ended: wire.HistoryEntry.StepEnded) -> Any:
         state, payload = self._state, Packed(ended.output_json, ended.output_hints)
         is_signal = self._kind == wire.STEP_KIND_SIGNAL
+        source, codec = self._reader_of(ended)
         field = "payload" if is_signal and state.rules > 1 else f"the output of {self._new.stage.name!r}"
         try:
-            value = self._output.decode(payload.json, field, payload.hints, rules=state.rules)
+            value = codec.decode(payload.json, field, payload.hints, rules=state.rules)
         except InvalidRequest as error:
             if state.rules == 1:
                 raise Failure(str(error), code=ErrorCode.VALIDATION_ERROR) from None
             raise _InvalidOutput(error) from None
 
         what = f"what step {self._new.stage.name!r} completed with"
-        await state.refuse_renamed_fields(what, self._target, self._output, payload, value)
-        state.keep_defaults(self._output, payload, value)
+        await state.refuse_renamed_fields(what, source, codec, payload, value)
+        state.keep_defaults(codec, payload, value)
         if self._may_hold_signals and state.rules > 1 and (task := state.loop.current_task):
             task.note_forwarding(ended.step)
+        return self._result(ended, value)
+
+    def _reader_of(self, ended: wire.HistoryEntry.StepEnded) -> tuple[str, Codec]:
+        """Return the name of where the output came from, and the codec to read it with."""
+        return self._target, self._output
+
+    def _result(self, ended: wire.HistoryEntry.StepEnded, value: Any) -> Any:
         return value if self.convert is None else self.convert(value)
 
-    async def _refuse(self, number: int, reason: str) -> None:
+    async def _refuse(self, ended: wire.HistoryEntry.StepEnded, reason: str) -> None:
         """Handle an output that does not fit its annotation.
 
         A signal that has just arrived is set aside, so that no wait receives it. Any other output, including
@@ -202,8 +226,9 @@ class Step(Coroutine[Any, Any, Any]):
         """
         state = self._state
         if self._kind == wire.STEP_KIND_SIGNAL and not state.is_replaying:
-            state.output.refused_signals.append(wire.RefusedSignal(step=number, reason=reason))
-            state.log.warning("a signal %r was set aside: %s", self._target, reason)
+            state.output.refused_signals.append(wire.RefusedSignal(step=ended.step, reason=reason))
+            what = "call %r was refused" if ended.call else "signal %r was set aside"
+            state.log.warning(f"a {what}: %s", ended.signal or self._target, reason)
             return
 
         state.stall(
@@ -248,7 +273,7 @@ def _with_time_left(wait: wire.NewStep, waited: float) -> wire.NewStep:
     return again
 
 
-def _check(spec: pipeline_pb2.Stage, kind: int) -> None:
+def check_stage(spec: pipeline_pb2.Stage, kind: int) -> None:
     try:
         validation.check_name(spec.name, "name")
         Packed(spec.input_json, spec.input_hints).check_size("input")

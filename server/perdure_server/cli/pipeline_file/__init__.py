@@ -58,7 +58,6 @@ def check_pipeline(pipeline: Pipeline) -> None:
     starting.start(
         "",
         message,
-        "",
         DecisionContext(0, random, Ids(random), lease_seconds=30, awake_since=0, policies=Policies()),
     )
 

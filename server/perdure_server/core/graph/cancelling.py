@@ -35,6 +35,7 @@ def cancel(run: Run, roots: Iterable[Stage], ctx: DecisionContext, *, force: boo
             continue
 
         if not stage.status.is_terminal:
+            stage.kind.cancel(run, stage, ctx)
             transitions.end(run, stage, StageStatus.CANCELLED, ctx)
             changed.append(stage)
         unvisited += [child for child in run.at(stage.children) if not child.settled]

@@ -11,6 +11,7 @@ from perdure._shared import limits, validation
 from perdure._shared.errors import InvalidRequest
 from perdure._shared.truncation import quoted
 from perdure.v1 import pipeline_pb2
+from perdure.v1.workflow_pb2 import STEP_KIND_REQUEST
 from perdure_server.core.graph import specs
 from perdure_server.core.graph.specs import Spec
 from perdure_server.core.model.kind import Kind
@@ -58,6 +59,10 @@ def plan(
     for index, message in enumerate(messages):
         data, input_json = specs.without_input(message)
         new = checked(specs.read(data), input_json, run, index)
+        if new.kind.step_kind == STEP_KIND_REQUEST:
+            raise InvalidRequest(
+                f"stage {quoted(new.spec.name)}: only a workflow's step can have a run_request"
+            )
         if new.spec.name in planned or new.spec.name in run.by_name:
             raise InvalidRequest(f"stage {quoted(new.spec.name)}: the name is already taken in this run")
         planned[new.spec.name] = new

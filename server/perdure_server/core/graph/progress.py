@@ -21,6 +21,7 @@ from perdure_server.core.graph.planning import Planned
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.payloads import Payload
+from perdure_server.core.runs import ending
 from perdure_server.core.waits import taken_signals
 from perdure_server.core.workflows import compensations, history
 
@@ -80,6 +81,11 @@ def advance(run: Run, changed: Iterable[Stage], ctx: DecisionContext) -> None:
 
 def begin(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Begin a stage whose dependencies have ended. It may end at once, so the caller then advances the graph."""
+    if run.is_waiting:
+        # The stage gets no timer. `admission.begin` calls this function again.
+        transitions.move(run, stage, StageStatus.SLEEPING, ctx)
+        return
+
     stage.began_at = stage.began_at or ctx.now
     if run.starts_at > max(ctx.now, run.created_at):
         transitions.move(run, stage, StageStatus.SLEEPING, ctx, due_at=run.starts_at)
@@ -208,6 +214,7 @@ def _end_run(run: Run, ctx: DecisionContext) -> None:
         run.failed_handler, run.failed_code = failed.handler, Error.FromString(failed.error or b"").code
     run.ended_at = ctx.now
     ctx.touch(run)
+    ending.apply(run, ctx)
 
 
 def _begin_if_unblocked(run: Run, stage: Stage, ctx: DecisionContext) -> None:

@@ -63,7 +63,7 @@ class Spec:
             raise InvalidRequest(self._problem)
 
         if input_json:
-            if not self.kind.runs_handler:
+            if not self.kind.takes_input:
                 raise InvalidRequest("input does not go with a built-in wait")
             if self.is_event:
                 raise InvalidRequest("input: an event takes none")

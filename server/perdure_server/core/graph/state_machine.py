@@ -5,7 +5,13 @@ from perdure._shared.enums import StageStatus as Status
 # An open stage can always end. A rerun can make any stage PENDING again.
 _ALWAYS = {Status.COMPLETED, Status.FAILED, Status.SKIPPED, Status.CANCELLED, Status.PENDING}
 # The first status of a stage whose dependencies have ended. Its kind decides which.
-_BEGUN = {Status.READY, Status.SLEEPING, Status.WAITING_FOR_APPROVAL, Status.WAITING_FOR_SIGNAL}
+_BEGUN = {
+    Status.READY,
+    Status.SLEEPING,
+    Status.WAITING_FOR_APPROVAL,
+    Status.WAITING_FOR_SIGNAL,
+    Status.SUSPENDED,
+}
 # The statuses that a worker's result can lead to without ending the stage. A result can also arrive after its lease has
 # expired, so these statuses can follow READY and RETRY_SCHEDULED as well as RUNNING.
 _AFTER_RESULT = {
@@ -22,7 +28,7 @@ _RERUN = {Status.PENDING, Status.READY}
 NEXT: dict[Status, set[Status]] = {
     # A local step is RUNNING as soon as it is added, since its worker has begun it already.
     Status.PENDING: _ALWAYS | _BEGUN | {Status.UPSTREAM_FAILED, Status.RUNNING},
-    # SLEEPING is also the status of a stage whose run has a delayed start. When the delay is over, the stage begins.
+    # SLEEPING is also the status of a stage whose run is delayed or waits for its turn. Afterwards the stage begins.
     Status.SLEEPING: _ALWAYS | _BEGUN,
     Status.WAITING_FOR_APPROVAL: _ALWAYS,
     Status.WAITING_FOR_SIGNAL: _ALWAYS,

@@ -34,7 +34,7 @@ def move(
     _set_status(stage, status)
     stage.due_at = due_at
     stage.ready_at, stage.limiter = None, ""
-    if status is StageStatus.READY and not run.paused:
+    if status is StageStatus.READY and not (run.paused or run.is_waiting):
         stage.ready_at = ctx.now
         fair_queue.join(run, stage, ctx.now)
     ctx.touch(run, stage)

@@ -30,6 +30,7 @@ class HandlerKind(Kind):
     )
     step_kind = STEP_KIND_HANDLER
     runs_handler = True
+    takes_input = True
 
     retry_count: int = 0
     # The retries that count against `max_retries`. Each successful fetch of a poll sets this back to 0.

@@ -3,6 +3,7 @@
 from perdure.v1 import pipeline_pb2
 from perdure_server.core.kinds.approval import ApprovalKind
 from perdure_server.core.kinds.handler import HandlerKind
+from perdure_server.core.kinds.run_request import RunRequestKind
 from perdure_server.core.kinds.run_start import RunStartKind
 from perdure_server.core.kinds.signal_wait import SignalWaitKind
 from perdure_server.core.kinds.sleep import SleepKind
@@ -12,6 +13,7 @@ from perdure_server.core.model.kind import Kind
 # The built-in waits, by their field in the `wait` oneof of a stage's definition.
 _WAITS: dict[str, type[Kind]] = {
     "approval": ApprovalKind,
+    "run_request": RunRequestKind,
     "sleep_seconds": SleepKind,
     "wait_for_signal": SignalWaitKind,
 }

@@ -15,7 +15,8 @@ class RunStartKind(Kind):
     """A step that starts a run. It ends in the same decision that adds it, and so never waits.
 
     The pipeline to start is not stored. It is only in the result of the turn that asks for the step, so
-    `workflows/steps.py` starts the run while it applies that result.
+    `workflows/steps.py` starts the run while it applies that result. A start that has a key or an idempotency key
+    depends on other runs, and is a `RunRequestKind` instead.
     """
 
     tag = "run_start"

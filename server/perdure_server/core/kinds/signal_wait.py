@@ -1,9 +1,10 @@
 """A stage that completes with a signal's payload. `waits/taken_signals.py` says when it gives a signal back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import heappush
 
-from perdure._shared import validation
+from perdure._shared import limits, step_identity, validation
 from perdure._shared.enums import ErrorCode, StageStatus
 from perdure.v1 import pipeline_pb2, run_pb2
 from perdure.v1.worker_service_pb2 import Failure
@@ -21,33 +22,57 @@ from perdure_server.core.payloads import Payload
 @dataclass(slots=True)
 class SignalWaitKind(Kind):
     tag = "signal_wait"
-    stored_fields = ("signal", "taken", "given_back")
+    stored_fields = (
+        "signal",
+        "other_signals",
+        "taken",
+        "given_back",
+        "taken_name",
+        "took_call",
+        "came_with_start",
+    )
     step_kind = STEP_KIND_SIGNAL
 
     # The name of the signal that the stage waits for.
     signal: str
+    # More names. The stage takes the oldest signal that has any of its names.
+    other_signals: Sequence[str] = ()
     # The number of the signal that the stage has taken. No other stage can take that signal meanwhile.
     taken: int | None = None
     # The number of a signal that the stage took and then made unread again. If a retry or a rerun resumes the workflow,
     # and the signal is still unread, the stage takes it again.
     given_back: int | None = None
+    # About the signal that the stage took last: its name if that is one of `other_signals`, whether it was a call with
+    # no answer yet, and whether it was sent with a start.
+    taken_name: str = ""
+    took_call: bool = False
+    came_with_start: bool = False
+
+    @property
+    def names(self) -> Sequence[str]:
+        return (self.signal, *self.other_signals)
 
     @classmethod
     def validate(cls, definition: pipeline_pb2.Stage) -> None:
         timeouts.validate(definition.wait_for_signal)
         if definition.wait_for_signal.signal:
             validation.check_name(definition.wait_for_signal.signal, "signal")
+        others = definition.wait_for_signal.other_signals
+        validation.check_count(1 + len(others), limits.SIGNAL_NAMES, "the names of one wait")
+        for name in others:
+            validation.check_name(name, "other_signals: a name")
 
     @classmethod
-    def initial_state(cls, definition: pipeline_pb2.Stage) -> tuple[str]:
-        return (cls.step_target(definition),)
+    def initial_state(cls, definition: pipeline_pb2.Stage) -> tuple[str, Sequence[str]]:
+        wait = definition.wait_for_signal
+        return (wait.signal or definition.name, tuple(wait.other_signals))
 
     @classmethod
     def step_target(cls, definition: pipeline_pb2.Stage) -> str:
-        return definition.wait_for_signal.signal or definition.name
+        return step_identity.signal_target(cls(*cls.initial_state(definition)).names)
 
     def begin(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
-        if self.signal in run.unread:
+        if any(name in run.unread for name in self.names):
             self.complete(run, stage, ctx)
         else:
             timeouts.start(stage, stage.definition().wait_for_signal, ctx.now)
@@ -55,11 +80,14 @@ class SignalWaitKind(Kind):
             self.index(run, stage)
 
     def wake(self, stage: Stage) -> Failure:
-        message = f"signal {self.signal!r} did not come before the timeout"
+        message = f"signal {self._listed()} did not come before the timeout"
         return Failure(code=ErrorCode.TIMEOUT, message=message)
 
     def describe(self, run: Run, stage: Stage, formatter: Formatter) -> str:
-        return f"waiting for signal {self.signal!r}{timeouts.describe(stage, formatter)}"
+        return f"waiting for signal {self._listed()}{timeouts.describe(stage, formatter)}"
+
+    def _listed(self) -> str:
+        return " or ".join(map(repr, self.names))
 
     def reset(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
         self.give_back(run, stage, ctx)
@@ -70,14 +98,17 @@ class SignalWaitKind(Kind):
             for outer in list(run.ancestors(stage))[1:]:
                 run.descendant_signal_waits.setdefault(outer.position, {})[stage.position] = None
         elif stage.status is StageStatus.WAITING_FOR_SIGNAL:
-            heappush(run.signal_waits.setdefault(self.signal, []), stage.position)
+            for name in self.names:
+                # A name that never comes would otherwise keep an entry for every wait that has had it.
+                run.first_waiting_for(name)
+                heappush(run.signal_waits.setdefault(name, []), stage.position)
 
     def fill_view(self, view: run_pb2.StageView) -> None:
         view.signal = self.signal
 
     def complete(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
-        """Complete the stage with the oldest unread signal of its name. The caller then advances the graph."""
-        signal = run.unread.take_oldest(self.signal)
+        """Complete the stage with the oldest unread signal of its names. The caller then advances the graph."""
+        signal = run.unread.take_oldest(self.names)
         self.hold(run, stage, signal, ctx)
 
         stage.output_size = signal.size
@@ -92,6 +123,8 @@ class SignalWaitKind(Kind):
         ctx.changes.signals[run.id, signal.number] = signal
 
         self.taken, self.given_back = signal.number, None
+        self.taken_name = "" if signal.name == self.signal else signal.name
+        self.took_call, self.came_with_start = signal.number in run.open_calls, signal.came_with_start
         if stage.step is not None:
             self.index(run, stage)
         ctx.touch(run, stage)
@@ -99,13 +132,16 @@ class SignalWaitKind(Kind):
     def release(self, stage: Stage) -> Signal | None:
         """Let go of the signal that the stage has taken, if any, and return it."""
         number, self.taken = self.taken, None
-        return None if number is None else Signal(number, self.signal, stage.output_size)
+        if number is None:
+            return None
+        name = self.taken_name or self.signal
+        return Signal(number, name, stage.output_size, came_with_start=self.came_with_start)
 
     def give_back(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
         """Make the taken signal unread again. The next `progress.advance` offers it to the other waits."""
         if signal := self.release(stage):
             run.unread.add(mark_unread(run, signal, ctx))
-            run.returned_signals.append(self.signal)
+            run.returned_signals.append(signal.name)
             self.given_back = signal.number
             ctx.touch(run, stage)
 

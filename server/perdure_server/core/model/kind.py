@@ -40,6 +40,7 @@ class Kind:
     # Whether workers lease the stage. The server ends a stage of any other kind by itself.
     runs_handler: ClassVar[bool] = False
     is_workflow: ClassVar[bool] = False
+    takes_input: ClassVar[bool] = False
 
     @classmethod
     def of(cls, stage: Stage) -> Self:
@@ -75,6 +76,9 @@ class Kind:
 
     def reset(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
         """Undo what the stage has done to this state, because a rerun is making it PENDING again."""
+
+    def cancel(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
+        """Let go of what the stage is waiting for, because it is being cancelled."""
 
     def index(self, run: Run, stage: Stage) -> None:
         """Add a stage that was read from its row to the run's in-memory indexes that this kind uses."""

@@ -13,6 +13,8 @@ from operator import attrgetter
 from perdure._shared.enums import RunStatus, StageStatus
 from perdure._shared.errors import Conflict, NotFound
 from perdure._shared.truncation import quoted
+from perdure_server.core.model.admission import Admission, Window, queue_of_key
+from perdure_server.core.model.entity import EntityCall
 from perdure_server.core.model.idempotency import Keys
 from perdure_server.core.model.stage import STAGE_BYTES, RunQueueKey, Stage
 from perdure_server.core.model.unread_signals import UnreadSignals
@@ -51,6 +53,7 @@ class Run:
     app: str
     # The name of its pipeline.
     name: str
+    # The labels that it was started with, which policies match. See `current_labels`.
     labels: dict[str, str]
     # The priority of each stage that sets none of its own.
     priority: int
@@ -69,6 +72,9 @@ class Run:
     # The W3C trace context of the caller that started the run.
     traceparent: str = ""
     tracestate: str = ""
+    # Among the runs with this `name` and `key`, only one is under way at a time.
+    key: str | None = None
+    entity_call: EntityCall | None = None
 
     # The run's progress.
 
@@ -90,6 +96,24 @@ class Run:
     # The positions of the last few workflows that were asked to stop or reported a background error. A view
     # reads these stages to explain why the run is waiting.
     noted_workflows: Sequence[int] = ()
+
+    # The labels that were set since the start, with None for each deleted label.
+    label_changes: dict[str, str | None] | None = None
+
+    # The run's dealings with other runs, which `coordination/` has the rules for. `follow_up_at` is the run's own
+    # timer. When it is due, the engine does whatever needs another run or an admission queue.
+    follow_up_at: float | None = None
+    # The run waits for its turn, so none of its stages may begin or be leased.
+    is_waiting: bool = False
+    # The name of the admission queue in which the run waits, if any, and the ticket that gives its order there.
+    queue: str | None = None
+    ticket: int | None = None
+    admission: Admission | None = None
+    window: Window | None = None
+    # A step of some run may be waiting for this run's end, or for its answer to a call.
+    is_watched: bool = False
+    # The numbers of the calls that have been answered, and for which such a step may still be waiting.
+    unrelayed_calls: Sequence[int] = ()
 
     # The run's versions. `version` goes up by one with every transaction that changes the run.
 
@@ -121,6 +145,8 @@ class Run:
     # How many signals are unread. Unlike `len(unread)`, this includes the signals that no wait may take because a
     # workflow could not read their payloads.
     unread_count: int = 0
+    # How many calls have no answer yet, whether or not a wait has taken them.
+    open_call_count: int = 0
     # How often any of the run's workflows continued as new under the first release, which made this count part of its
     # idempotency keys. See `idempotency.py`.
     released_continuations: int = 0
@@ -154,6 +180,8 @@ class Run:
     busy_until: float = 0.0
     # The status in the run's row, or None if the run has no row yet.
     stored_status: RunStatus | None = None
+    # The labels by which the run is indexed, if they have changed since its row was written.
+    stored_labels: dict[str, str] | None = None
 
     # The run's context, stages and unread signals, which have rows of their own.
 
@@ -161,6 +189,8 @@ class Run:
     # The stages by position, in order of position. Removed stages are not here.
     stages: dict[int, Stage] = field(default_factory=dict)
     unread: UnreadSignals = field(default_factory=UnreadSignals, repr=False)
+    # The numbers of the calls that have no answer yet.
+    open_calls: set[int] = field(default_factory=set)
 
     # The remaining fields are indexes and working state, and are not stored.
 
@@ -183,11 +213,34 @@ class Run:
     descendant_signal_waits: dict[int, dict[int, None]] = field(default_factory=dict)
     # The run's READY stages, in one queue for each handler, priority and limiter. See `graph/fair_queue.py`.
     run_queues: dict[RunQueueKey, RunQueue] = field(default_factory=dict)
+    # The positions of the steps whose requests to other runs are yet to be sent, and of those that wait for another
+    # run's end. A step stays in these sets until a reader finds that it no longer belongs there.
+    unsent_requests: set[int] = field(default_factory=set)
+    run_waits: set[int] = field(default_factory=set)
 
     @property
     def next_version(self) -> int:
         """The version that the run gets when the current transaction commits."""
         return self.version + 1
+
+    @property
+    def current_labels(self) -> dict[str, str]:
+        """The labels that views show and filter by."""
+        return self.labels_after(self.label_changes)
+
+    def labels_after(self, changes: dict[str, str | None] | None) -> dict[str, str]:
+        if not changes:
+            return self.labels
+        return {key: value for key, value in (self.labels | changes).items() if value is not None}
+
+    @property
+    def key_queue(self) -> str | None:
+        """The name of the admission queue of the run's key."""
+        return None if self.key is None else queue_of_key(self.name, self.key)
+
+    @property
+    def has_key_slot(self) -> bool:
+        return self.admission is not None and self.key_queue in self.admission.slots
 
     @property
     def size(self) -> int:

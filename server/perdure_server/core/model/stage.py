@@ -104,8 +104,8 @@ class Stage:
     waiting_since: float | None = None
     approval: Approval | None = None
 
-    # The stage's attempts. `ready_at` is when it became READY, and is set exactly while it is READY and its run is not
-    # paused.
+    # The stage's attempts. `ready_at` is when it became READY, and is set exactly while it is READY and its run is
+    # neither paused nor waiting for its turn.
 
     ready_at: float | None = None
     # The stage's time in the queue that workers are served from, or None if it is not in that queue. A READY stage may

@@ -1,12 +1,27 @@
 """A run's signals that no wait has taken."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from enum import StrEnum
 from heapq import heapify, heappop, heappush
+
+
+class CallState(StrEnum):
+    """Whether a call has its answer, and which. The first three answers have an ANSWER payload."""
+
+    OPEN = "OPEN"
+    REPLIED = "REPLIED"
+    REFUSED = "REFUSED"
+    # The payload did not fit the type that the code expects.
+    INVALID = "INVALID"
+    # The code will never answer, because the run has ended or because the workflow has continued as new.
+    RUN_ENDED = "RUN_ENDED"
+    CONTINUED = "CONTINUED"
 
 
 @dataclass(slots=True)
 class Signal:
-    """A signal that a run has accepted, without its payload."""
+    """A signal that a run has accepted, without its payload. A call is a signal whose sender awaits an answer."""
 
     # The signal's number in its run, from 1, in order of arrival. The payload is stored under this number.
     number: int
@@ -24,6 +39,10 @@ class Signal:
     spent_at: float | None = None
     # The run's version when the signal's row last changed.
     version: int = 0
+    # A `CallState` if the signal is a call. None leaves the row's value as it is.
+    call: str | None = None
+    # The signal was sent with a start, so a successor gets it if the run completes without reading it.
+    came_with_start: bool = False
 
 
 class UnreadSignals:
@@ -43,6 +62,10 @@ class UnreadSignals:
     def __contains__(self, name: object) -> bool:
         return name in self._by_name
 
+    def __iter__(self) -> Iterator[Signal]:
+        """Yield the signals in no particular order."""
+        return iter(self._by_number.values())
+
     def has_before(self, arrival: float) -> bool:
         """Return whether any unread signal has a number below `arrival`, and so came first. See `Step.arrival`."""
         return bool(self._numbers) and self._numbers[0] < arrival
@@ -52,8 +75,9 @@ class UnreadSignals:
         heappush(self._by_name.setdefault(signal.name, []), signal.number)
         heappush(self._numbers, signal.number)
 
-    def take_oldest(self, name: str) -> Signal:
-        signal = self.take(self._by_name[name][0])
+    def take_oldest(self, names: Iterable[str]) -> Signal:
+        """Remove and return the oldest signal that has any of these names. There must be one."""
+        signal = self.take(min(self._by_name[name][0] for name in names if name in self._by_name))
         assert signal is not None
         return signal
 

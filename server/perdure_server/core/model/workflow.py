@@ -74,6 +74,8 @@ class Workflow:
     # The number of the run's context snapshot, if the workflow stores its starting context only as the differences from
     # that snapshot. See `snapshots.py`.
     snapshot: int | None = None
+    # `Run.label_changes` when the history began.
+    label_changes: dict[str, str | None] | None = None
 
     cancel_state: CancelState = CancelState.NONE
     cancel_entry: int = 0
@@ -101,7 +103,8 @@ class Workflow:
     # The size of the input with which the workflow is about to continue as new.
     next_input_size: int = 0
 
-    # The worker's checksums of the context values that the code has written, and the last entry that changed any.
+    # The worker's checksums of the context values that the code has written, and the last entry on which it
+    # changed any or answered a call.
     published: dict[str, int] = field(default_factory=dict)
     published_at: int = 0
     # The worker's checksums of field names, by which a replay notices that a field was renamed.

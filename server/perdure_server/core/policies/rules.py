@@ -11,6 +11,7 @@ from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import policy_service_pb2 as wire
 from perdure_server.core.graph import specs
+from perdure_server.core.model.admission import queue_of_limiter
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 
@@ -46,6 +47,7 @@ class Policy:
         self.rate = _rate(message.rate) if message.HasField("rate") else None
         self.breaker = _breaker(message.breaker) if message.HasField("breaker") else None
         self.has_limiters = (self.concurrency, self.rate, self.breaker) != (None, None, None)
+        self.open_runs = message.open_runs if message.HasField("open_runs") else None
 
     @property
     def specificity(self) -> tuple[int, bool, bool]:
@@ -108,6 +110,17 @@ class Policies:
             self._by_app[app].append(policy)
             self._label_keys[app].update(policy.labels, [policy.per_label])
 
+        # The narrowest limits come first. A run keeps their slots while it waits for a broader limit, which would hold
+        # back the same runs anyway.
+        self._run_limits = {
+            app: sorted(
+                (each for each in policies if each.open_runs),
+                key=lambda policy: (bool(policy.per_label), policy.specificity),
+                reverse=True,
+            )
+            for app, policies in self._by_app.items()
+        }
+
         self._effective = lru_cache(_CACHE_SIZE)(self._combine)
 
     def __bool__(self) -> bool:
@@ -123,6 +136,14 @@ class Policies:
             relevant_keys = self._label_keys.get(run.app, ())
             labels = tuple(label for label in (run.labels | own).items() if label[0] in relevant_keys)
         return self._effective(run.app, run.name, stage.handler, is_workflow or stage.is_workflow, labels)
+
+    def run_queues(self, run: Run) -> list[str]:
+        """Return the admission queues of the run's `open_runs` limits, in the order in which it takes their slots."""
+        return [
+            queue_of_limiter(each.limiter_for(run.labels))
+            for each in self._run_limits.get(run.app, ())
+            if each.matches(run.name, run.labels)
+        ]
 
     def limited_handlers(self, run: Run) -> list[str]:
         """Return the handlers whose stages in this run get a limit or a timeout, if they have no labels of their own.
@@ -183,10 +204,18 @@ def _check(message: wire.Policy, policy: Policy) -> None:
         _check_at_least_one(policy.breaker.failures, "breaker.failures")
         validation.check_seconds(policy.breaker.cooldown, "breaker.cooldown")
 
-    if policy.per_label and not policy.has_limiters:
-        raise InvalidRequest("per_label needs a concurrency, a rate or a breaker")
-    if not policy.has_limiters and policy.retry is None and policy.timeout is None:
-        raise InvalidRequest("give at least one of retry, timeout, concurrency, rate and breaker")
+    if policy.open_runs is not None and not 1 <= policy.open_runs <= limits.CONCURRENCY:
+        raise InvalidRequest(f"open_runs must be from 1 to {limits.CONCURRENCY}, not {policy.open_runs}")
+    if policy.open_runs and policy.handler:
+        raise InvalidRequest(
+            "open_runs limits whole runs, so it does not go with handler; give the runs' name as pipeline"
+        )
+
+    has_limits = policy.has_limiters or policy.open_runs
+    if policy.per_label and not has_limits:
+        raise InvalidRequest("per_label needs a concurrency, a rate, a breaker or open_runs")
+    if not has_limits and policy.retry is None and policy.timeout is None:
+        raise InvalidRequest("give at least one of retry, timeout, concurrency, rate, breaker and open_runs")
 
 
 def _check_at_least_one(number: int, field: str) -> None:

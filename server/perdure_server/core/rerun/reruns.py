@@ -13,6 +13,7 @@ from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.rerun import resetting, rewinding
+from perdure_server.core.runs import starting
 
 
 class Effect(NamedTuple):
@@ -36,6 +37,8 @@ def rerun(run: Run, stage_name: str, ctx: DecisionContext, *, force: bool) -> No
     plan = _plan(run, stage_name, force)
     downstream = resetting.downstream(run, plan.resets, after=plan.rewinds)
     run.pending_rerun = None
+    if run.status.is_terminal:
+        starting.await_turn(run, ctx)
 
     if not force and (live := _outermost_live_workflows(run, downstream)):
         run.pending_rerun, run.rerun_awaits = stage_name, [stage.position for stage in live]

@@ -15,7 +15,7 @@ from perdure.v1.run_pb2 import Error
 from perdure.v1.workflow_pb2 import STEP_KIND_HANDLER, STEP_KIND_SLEEP, STEP_KIND_START
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
-from perdure_server.core.kinds.run_start import RunStartKind
+from perdure_server.core.kinds.run_request import RunRequestKind
 from perdure_server.core.kinds.signal_wait import SignalWaitKind, taken_by
 from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
@@ -83,7 +83,7 @@ class Plan:
 
         Each workflow above that stage is rewound to where its code was still awaiting it.
         """
-        if isinstance(stage.kind, RunStartKind):
+        if stage.step is not None and stage.step.kind == STEP_KIND_START:
             raise Conflict(f"step {stage.name!r} started a separate run; rerun that one")
         self.resets.append(stage)
 
@@ -243,6 +243,8 @@ def compensation(stage: Stage, steps: Iterable[Stage]) -> Stage | None:
 
 def _may_have_undone(child: Stage, step: Step) -> bool:
     """Return whether the step has had an effect, which may have undone that of an earlier step."""
+    if isinstance(child.kind, RunRequestKind):
+        return not step.undoes_nothing and (child.kind.was_sent or child.status is StageStatus.COMPLETED)
     return (
         step.kind in (STEP_KIND_HANDLER, STEP_KIND_START)
         and not step.undoes_nothing

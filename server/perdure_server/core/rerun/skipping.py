@@ -14,6 +14,7 @@ from perdure_server.core.rerun.reruns import (
     failed_or_cancelled,
     refuse_while_rerun_is_pending,
 )
+from perdure_server.core.runs import starting
 
 
 def skip(run: Run, stage_name: str, ctx: DecisionContext) -> None:
@@ -30,6 +31,8 @@ def skip(run: Run, stage_name: str, ctx: DecisionContext) -> None:
     if run.status is RunStatus.CANCELLED:
         raise Conflict(f"run {run.id} was cancelled; rerun it before skipping a stage")
 
+    if run.status.is_terminal:
+        starting.await_turn(run, ctx)
     had_ended, run.has_skipped = stage.status.is_terminal, True
     changed = _skip_with_its_appends(run, stage, ctx)
     if had_ended:

@@ -40,6 +40,8 @@ def extend(run: Run, specs: Sequence[pipeline_pb2.Stage], ctx: DecisionContext) 
     """Append stages at the top level of an open run."""
     run.require_open("nothing can be appended to it")
     run.refuse_while_cancelling()
+    if run.entity_call is not None:
+        raise Conflict(f"run {run.id} is a call of an entity, so nothing can be appended to it")
     progress.advance(run, progress.add(run, planning.plan(run, specs), None, ctx), ctx)
 
 

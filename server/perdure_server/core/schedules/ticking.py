@@ -93,7 +93,7 @@ def put(
     )
     # Start the pipeline and throw the changes away, to validate the pipeline and measure its cost.
     dry_run = replace(ctx, changes=Changes(), max_cost=ctx.max_cost - ctx.changes.cost)
-    starting.start(app, request.pipeline, "", dry_run)
+    starting.start(app, request.pipeline, dry_run)
 
     schedule = Schedule(
         app=app,
@@ -255,7 +255,7 @@ def _apply_overlap(schedule: Schedule, tick: Tick, store: TickStore, ctx: Decisi
 def _start(schedule: Schedule, tick: Tick, store: TickStore, ctx: DecisionContext) -> None:
     cost_before = ctx.changes.cost
     try:
-        run = starting.start(schedule.app, pipeline_pb2.Pipeline.FromString(store.pipeline()), "", ctx)
+        run = starting.start(schedule.app, pipeline_pb2.Pipeline.FromString(store.pipeline()), ctx)
     except (InvalidRequest, DecodeError) as error:
         tick.outcome, tick.reason = TickOutcome.FAILED, truncation.cut(str(error), limits.KIB)
     else:

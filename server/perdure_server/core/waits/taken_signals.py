@@ -4,6 +4,7 @@ A wait takes a signal before any workflow code has read it. If the code turns ou
 gives it back, and it goes to the next wait or stays unread. So each signal is either read once or listed as unread.
 """
 
+import json
 from math import inf
 
 from perdure._shared import limits, truncation
@@ -12,11 +13,14 @@ from perdure.v1.worker_service_pb2 import Failure
 from perdure_server.core.attempts import failures
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
+from perdure_server.core.kinds.run_request import RunRequestKind
 from perdure_server.core.kinds.run_start import RunStartKind
 from perdure_server.core.kinds.signal_wait import SignalWaitKind, mark_unread, taken_by
 from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
+from perdure_server.core.model.unread_signals import CallState
+from perdure_server.core.waits import calls
 
 _REASON_BYTES = limits.KIB
 
@@ -36,7 +40,7 @@ def give_back_unused(run: Run, discarded: Stage, ctx: DecisionContext) -> None:
     """Make the signals that a step consumed unread again, because no code will use the step's outcome.
 
     If the step is a child workflow, only the signals that it has read since its last effect are given back. An effect
-    is a write to the context, or a step that ran a handler or started a run.
+    is a write to the context, an answer to a call, or a step that ran a handler or changed another run.
     """
     if not run.signal_count:
         return
@@ -69,12 +73,19 @@ def take_again(run: Run, step: Stage, ctx: DecisionContext) -> None:
 
 
 def set_aside(run: Run, stage: Stage, reason: str, ctx: DecisionContext) -> None:
-    """Fail a wait whose signal's payload the code could not read. The signal stays unread, and no wait gets it."""
+    """Fail a wait whose signal's payload the code could not read. No other wait gets the signal.
+
+    A plain signal is listed as unread. A call is answered with the reason instead.
+    """
     if not isinstance(stage.kind, SignalWaitKind) or not (signal := stage.kind.release(stage)):
         return
 
     reason = truncation.cut(reason, _REASON_BYTES)
-    mark_unread(run, signal, ctx).refusal = reason.encode()
+    if signal.number in run.open_calls:
+        text = json.dumps(f"call {signal.name!r} was refused: {reason}")
+        calls.answer(run, signal.number, CallState.INVALID, text, ctx)
+    else:
+        mark_unread(run, signal, ctx).refusal = reason.encode()
     transitions.fail_completed(run, stage, ctx)
     failure = Failure(code=ErrorCode.VALIDATION_ERROR, message=f"the signal was set aside: {reason}")
     failures.set_error(run, stage, failures.stored(failure), ctx)
@@ -88,12 +99,14 @@ def discard(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     key, signal.unread = (run.id, signal.number), False
     ctx.changes.signals.setdefault(key, signal).spent_at = ctx.now
     ctx.changes.dropped_signals[key] = signal.size
+    calls.answer(run, signal.number, CallState.CONTINUED, "", ctx)
 
 
 def _last_effects(run: Run, root: Stage) -> dict[Stage, int]:
     """Return, for each workflow in the subtree, the last entry on which its code had an effect.
 
-    An effect is a write to the context, or a request for a step that went on to run a handler or start a run.
+    An effect is a write to the context, an answer to a call, or a request for a step that went on to run a handler or
+    change another run.
     """
     acted_at: dict[Stage, int] = {}
     for stage in reversed(list(run.subtree(root))):
@@ -128,4 +141,6 @@ def _had_effect(stage: Stage, acted_at: dict[Stage, int]) -> bool:
         return stage.kind.continuations > 0 or acted_at.get(stage, 0) > 0
     if isinstance(stage.kind, RunStartKind):
         return stage.status is StageStatus.COMPLETED
+    if isinstance(stage.kind, RunRequestKind):
+        return stage.kind.was_sent and not (stage.step and stage.step.undoes_nothing)
     return stage.kind.runs_handler and (stage.attempt_count > 0 or stage.status is StageStatus.COMPLETED)

@@ -33,7 +33,12 @@ def begin(run: Run, stage: Stage, rules: int, ctx: DecisionContext) -> None:
     """Start a new history for the stage. Its first entry contains the run's context as it is now."""
     seed = f"{ctx.random.getrandbits(128):032x}"
     stage.workflow = Workflow(
-        seed, ctx.now, last_entry_at=ctx.now, context_size=run.context_size, rules=rules
+        seed,
+        ctx.now,
+        last_entry_at=ctx.now,
+        context_size=run.context_size,
+        rules=rules,
+        label_changes=run.label_changes,
     )
     # The workflow was asked to stop while it was continuing as new, so the new history inherits the request.
     if stage.stop_reason is not None:

@@ -13,6 +13,7 @@ from perdure.v1 import run_pb2
 from perdure.v1 import workflow_pb2 as wire
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures
+from perdure_server.core.kinds.signal_wait import SignalWaitKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload, PayloadKey
@@ -32,6 +33,7 @@ class Draft:
     size: int
     payload: PayloadKey | None = None
     context: Sequence[PayloadKey] = ()
+    entity_state: PayloadKey | None = None
     # False if the history began under version 1 of the workflow rules. Workers of the first release may replay such a
     # history, and they ignore hints. A newer worker that got the hints could read different values.
     sends_hints: bool = True
@@ -44,6 +46,9 @@ class Draft:
             if not self.sends_hints:
                 entry.started.ClearField("values_hints")
 
+        if self.entity_state:
+            entry.started.entity.state_json = text = payloads[self.entity_state]
+            entry.started.entity.state_hints = hints.of(text)
         if self.payload and record.HasField("step"):
             record.step.input_json = text = payloads[self.payload]
             record.step.input_hints = hints.of(text) if self.sends_hints else ""
@@ -64,7 +69,9 @@ class Page:
     size: int
 
     def payload_keys(self) -> list[PayloadKey]:
-        return [key for draft in self.drafts for key in (draft.payload, *draft.context) if key]
+        return [
+            key for draft in self.drafts for key in (draft.payload, draft.entity_state, *draft.context) if key
+        ]
 
     def records(self, payloads: Mapping[PayloadKey, str]) -> list[wire.HistoryRecord]:
         return [draft.finish(payloads) for draft in self.drafts]
@@ -141,6 +148,14 @@ def _entry_draft(run: Run, stage: Stage, number: int) -> Draft:
         draft.payload = (run.id, stage.position, Payload.INPUT.value) if stage.input_size else None
         draft.context = snapshots.payload_keys(run, stage, workflow)
         draft.size += stage.input_size + workflow.context_size * 4 // 3
+        if run.labels or workflow.label_changes:
+            entry.started.labels.update(run.labels_after(workflow.label_changes))
+        entry.started.key = run.key or ""
+        if (call := run.entity_call) is not None and stage.position == 0:
+            entry.started.entity.method = call.method
+            draft.entity_state = (run.id, 0, Payload.STATE.value) if call.state_size else None
+            draft.size += call.state_size
+        draft.size += entry.ByteSize()
     elif child := history.step_of(run, stage, number):
         _describe_outcome(run, child, draft)
     else:
@@ -162,6 +177,12 @@ def _describe_outcome(run: Run, child: Stage, draft: Draft) -> None:
     if child.status is StageStatus.COMPLETED and not child.failing:
         draft.payload = (run.id, child.position, Payload.OUTPUT.value)
         draft.size += child.output_size
+        if isinstance(kind := child.kind, SignalWaitKind):
+            ended.signal, ended.call = (
+                (kind.taken_name or kind.signal) if kind.other_signals else "",
+                kind.took_call,
+            )
+            draft.size += ended.ByteSize()
         return
 
     failed = next((each for each in run.own_subtree(child) if each.status is StageStatus.FAILED), None)

@@ -14,8 +14,10 @@ from perdure.v1 import workflow_pb2 as wire
 from perdure.v1.worker_service_pb2 import TurnResult
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures, leases
+from perdure_server.core.coordination import definitions
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, planning, progress, specs, transitions
+from perdure_server.core.kinds.run_request import RunRequestKind
 from perdure_server.core.kinds.run_start import RunStartKind
 from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
@@ -24,7 +26,7 @@ from perdure_server.core.model.workflow import CancelState, LostTurn, Step, Work
 from perdure_server.core.payloads import Payload
 from perdure_server.core.runs import starting
 from perdure_server.core.waits import taken_signals
-from perdure_server.core.workflows import compensations, history
+from perdure_server.core.workflows import compensations, history, inherited_labels
 
 # A workflow that reaches its run's limit in bytes is stopped, and may use this much more to compensate.
 _CLEANUP_BYTES = 8 * limits.MIB
@@ -66,15 +68,19 @@ def _plan_one(
     spec, target = read(data, starts_a_run)
 
     child = planning.checked(spec, input_json, run, index)
+    step_kind = wire.STEP_KIND_START if starts_a_run else child.kind.step_kind
+    if given.HasField("run_request") and given.run_request.HasField("start") != starts_a_run:
+        raise InvalidRequest(f"step {spec.name!r}: run_request.start and start_run need each other")
     if starts_a_run:
-        child.kind, target = RunStartKind(), new.start_run.name[: limits.NAME_LENGTH]
-    elif not child.kind.step_kind:
+        target = new.start_run.name[: limits.NAME_LENGTH]
+        child.kind = child.kind if given.HasField("run_request") else RunStartKind()
+    elif not step_kind:
         raise InvalidRequest(f"step {spec.name!r}: a workflow cannot await this kind of stage")
 
     child.name = _free_name(run, spec.name, taken)
     child.step = Step(
         number,
-        child.kind.step_kind,
+        step_kind,
         target,
         asked_at,
         hints.size_with(input_json),
@@ -97,7 +103,7 @@ def _read(data: bytes, starts_a_run: bool) -> tuple[specs.Spec, str]:
     if given.HasField("wait_for_signal"):
         # The signal's name defaults to the name that the code gave, without the suffix that makes that unique.
         definition.wait_for_signal.signal = given.wait_for_signal.signal or given.name
-    if starts_a_run:
+    if starts_a_run and not given.HasField("run_request"):
         # Such a step has no handler. This placeholder only passes validation, and is not kept as its handler.
         definition.handler = "start"
 
@@ -218,20 +224,18 @@ def _is_same(former: Step, step: Step) -> bool:
 
 
 def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, ctx: DecisionContext) -> None:
-    """Start the step's separate run, and end the step with that run's id, or with the reason for a refusal."""
-    # The new run inherits labels, so that limits for each customer or tenant apply to it too.
-    owner, given = run.parent_of(child), pipeline
-    assert owner is not None
-    inherited = [
-        each for each in (run.labels | specs.read(owner.spec).labels).items() if each[0] not in given.labels
-    ]
-    pipeline = pipeline_pb2.Pipeline(
-        labels=dict(sorted(inherited)[: max(limits.LABELS - len(given.labels), 0)])
-    )
-    pipeline.MergeFrom(given)
+    """Start the step's separate run, and end the step with that run's id, or with the reason for a refusal.
+
+    If the start depends on other runs, its pipeline is only stored, for the run's follow-up to start.
+    """
+    pipeline = inherited_labels.added_to(pipeline, run, child)
+    if isinstance(child.kind, RunRequestKind):
+        child.kind.start_cost = definitions.start_cost(pipeline)
+        definitions.store(run, child.position, pipeline, ctx)
+        return
 
     try:
-        started = starting.start(run.app, pipeline, "", ctx, run.traceparent, run.tracestate)
+        started = starting.start(run.app, pipeline, ctx, run.traceparent, run.tracestate)
     except InvalidRequest as error:
         failures.set_error(run, child, failures.stored(failures.from_refusal(error)), ctx)
         transitions.end(run, child, StageStatus.FAILED, ctx)

@@ -11,14 +11,16 @@ from perdure.v1.worker_service_pb2 import ContextPatch, TurnResult
 from perdure.v1.workflow_pb2 import FilledPayload
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures, leases
+from perdure_server.core.coordination import entity_state
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, planning, progress, transitions
+from perdure_server.core.kinds.signal_wait import taken_by
 from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.model.workflow import CancelState, Workflow
-from perdure_server.core.runs import run_context
-from perdure_server.core.waits import taken_signals
+from perdure_server.core.runs import labels, run_context
+from perdure_server.core.waits import calls, taken_signals
 from perdure_server.core.workflows import completion, history, steps
 
 _MAX_CHECKSUMS = 64
@@ -70,6 +72,10 @@ def _apply(
 
     asked = () if ending else turn.steps
     _check(stage, workflow, turn, len(asked))
+    if turn.labels or turn.deleted_labels:
+        labels.check(run, turn.labels, turn.deleted_labels)
+    if run.entity_call is not None and stage.position == 0:
+        entity_state.check_turn(turn)
     planned = steps.plan(run, stage, asked, turn.consumed) if asked else []
     try:
         run_context.check(run, patch)
@@ -132,6 +138,9 @@ def _check(stage: Stage, workflow: Workflow, turn: TurnResult, new_steps: int) -
         _check_number(number, recorded + new_steps, "shielded", "step")
     for refused in turn.refused_signals:
         _check_number(refused.step, recorded, "refused_signals", "step")
+    for answer in turn.answers:
+        _check_number(answer.step, recorded, "answers", "step")
+        calls.check(answer)
     for filled in turn.filled:
         _check_number(filled.entry, turn.consumed, "filled", "entry")
         hints.check(hints.attach(filled.value_json, filled.value_hints), "filled")
@@ -216,12 +225,22 @@ def _record_turn(
         _replace_payload(run, stage, filled, ctx)
     for refused in turn.refused_signals:
         taken_signals.set_aside(run, steps.numbered(run, stage, refused.step)[0], refused.reason, ctx)
+    for answer in turn.answers:
+        calls.apply(run, taken_by(steps.numbered(run, stage, answer.step)[0]), answer, ctx)
+        workflow.published_at = turn.consumed
+    if turn.labels or turn.deleted_labels:
+        labels.apply(run, turn.labels, turn.deleted_labels, ctx)
+    if run.entity_call is not None and stage.position == 0 and turn.HasField("output_json"):
+        entity_state.keep_update(run, run.entity_call, turn.entity, ctx)
 
 
 def _replace_payload(run: Run, stage: Stage, filled: FilledPayload, ctx: DecisionContext) -> None:
     """Replace the input or output in an entry with the value that the code read, so that replays read the same."""
     text = hints.attach(filled.value_json, filled.value_hints)
-    if filled.entry == 1:
+    if filled.entity_state:
+        if run.entity_call is not None and stage.position == 0:
+            entity_state.replace_copy(run, run.entity_call, text, ctx)
+    elif filled.entry == 1:
         transitions.prepare_new_input(run, stage, ctx)
         transitions.save_input(run, stage, text, ctx)
     elif (child := history.step_of(run, stage, filled.entry)) and child.status is StageStatus.COMPLETED:

@@ -14,18 +14,18 @@ from perdure_server.engine.cluster.rechecks import PendingRechecks
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.dispatch.task_requests import Queue
 from perdure_server.engine.transaction import Transaction
-from perdure_server.engine.waiters import RUN_CHANGED, RUN_ENDED, Waiters
+from perdure_server.engine.waiters import CALL_ANSWERED, RUN_CHANGED, RUN_ENDED, Waiters
 
 # One notification: its kind, followed by plain JSON values that depend on the kind.
 Item = tuple[Any, ...]
 
-# The kinds of item, beside RUN_CHANGED and RUN_ENDED. Servers of other releases read these strings too. QUEUED says
+# The kinds of item, beside those of `waiters.py`. Servers of other releases read these strings too. QUEUED says
 # that a queue has stages that no worker has taken. Its values are the application and the handler.
 QUEUED = "queued"
 # A limiter has capacity again, and stages are waiting in its queue. The values are the application, the limiter and the
 # handler.
 LIMITER_HAS_CAPACITY = "has_capacity"
-# A timer or a limiter is due at the given time.
+# A timer, a follow-up or a limiter is due at the given time.
 DUE = "due"
 # A schedule may have changed.
 SCHEDULES = "schedules"
@@ -41,9 +41,11 @@ def of_transaction(txn: Transaction) -> Iterator[Item]:
     yield from ((QUEUED, *queue) for queue in txn.left_queued)
     for run in changes.runs.values():
         yield (RUN_ENDED if run.status.is_terminal else RUN_CHANGED, run.id)
+    yield from ((CALL_ANSWERED, *call) for call in changes.answered)
     yield from ((STOPPED, *key) for key, attempt in changes.attempts.items() if not attempt.was_reported)
 
     times = [stage.due_at for stage in changes.stages if stage.due_at is not None]
+    times += [run.follow_up_at for run in changes.runs.values() if run.follow_up_at is not None]
     for limiter in txn.limiters.taken.values():
         if limiter.due_at == HAS_CAPACITY:
             yield from (
@@ -90,6 +92,8 @@ def read(items: list[Item], waiters: Waiters, rechecks: PendingRechecks) -> Remo
         if kind in (RUN_CHANGED, RUN_ENDED):
             for topic in {RUN_CHANGED, kind}:
                 rechecks.commands |= dict.fromkeys(waiters.waiting_for((topic, values[0])))
+        elif kind == CALL_ANSWERED:
+            rechecks.commands |= dict.fromkeys(waiters.waiting_for((kind, *values)))
         elif kind == STOPPED and waiters.waiting_for(key := (values[0], values[1], values[2])):
             rechecks.attempts[key] = None
         elif kind == QUEUED:

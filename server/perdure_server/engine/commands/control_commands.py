@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from perdure._shared import validation
-from perdure._shared.enums import SignalResult
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core import hints
+from perdure_server.core.coordination import admission, entity_calls
 from perdure_server.core.costs import STAGE_COST
 from perdure_server.core.model.run import Run
 from perdure_server.core.rerun import reruns, skipping
 from perdure_server.core.runs import control, staleness
 from perdure_server.core.waits import approvals, signal_delivery
 from perdure_server.engine.commands.base import Mutation, Reply
+from perdure_server.engine.coordination.store import Store
 from perdure_server.engine.parts import cost_of_stages
 from perdure_server.engine.transaction import Transaction
 
@@ -57,7 +57,12 @@ class RewindsRun(RunMutation[Reply]):
     """A mutation that can reset stages, after which the state of the run's whole graph is computed again."""
 
     def cost_in(self, run: Run) -> int:
+        admission.require_followed_up(run)
         return run.size + run.stage_count * STAGE_COST // 2
+
+    def run_to_rewind(self, txn: Transaction) -> Run:
+        admission.require_followed_up(run := self.run(txn))
+        return txn.with_stages(run)
 
 
 class Cancel(ChangesOpenStages[wire.CancelRunResponse]):
@@ -73,16 +78,10 @@ class Signal(RunMutation[wire.SignalRunResponse]):
 
     def apply(self, txn: Transaction) -> wire.SignalRunResponse:
         request = self.request
-        validation.check_name(request.name, "the signal's name")
-        validation.check_text(request.id, "id")
-
-        run = self.run(txn)
-        if request.id and txn.has_signal(run, request.name, request.id):
-            result = SignalResult.DUPLICATE
-        else:
-            payload = hints.attach(request.payload_json, request.payload_hints)
-            result = signal_delivery.deliver(run, request.name, payload, request.id, txn.ctx)
-            txn.note_signal(run, request.name, request.id)
+        payload = hints.attach(request.payload_json, request.payload_hints)
+        result = signal_delivery.send_signal(
+            self.run(txn), request.name, payload, request.id, Store(txn), txn.ctx
+        )
         return self.reply_type(result=f"SIGNAL_RESULT_{result}")
 
 
@@ -133,10 +132,10 @@ class Rerun(RewindsRun[wire.RerunStageResponse]):
     reply_type = wire.RerunStageResponse
 
     def apply(self, txn: Transaction) -> None:
-        run, request = self.run_with_stages(txn), self.request
+        run, request = self.run_to_rewind(txn), self.request
         if request.HasField("seen_version"):
             staleness.check_rerun(run, request.stage, request.seen_version, force=request.force)
-        with staleness.recording_restart(run):
+        with staleness.recording_restart(run), entity_calls.rerunning(run, Store(txn), txn.ctx):
             reruns.rerun(run, request.stage, txn.ctx, force=request.force)
 
 
@@ -144,7 +143,7 @@ class Skip(RewindsRun[wire.SkipStageResponse]):
     reply_type = wire.SkipStageResponse
 
     def apply(self, txn: Transaction) -> None:
-        run, request = self.run_with_stages(txn), self.request
+        run, request = self.run_to_rewind(txn), self.request
         if request.HasField("seen_version"):
             staleness.check_stage(run, request.stage, request.seen_version)
         with staleness.recording_restart(run):
@@ -165,4 +164,5 @@ class Delete(RunMutation[wire.DeleteRunResponse]):
     reply_type = wire.DeleteRunResponse
 
     def apply(self, txn: Transaction) -> None:
-        control.delete(self.run_unless_stale(txn), txn.ctx)
+        admission.require_followed_up(run := self.run_unless_stale(txn))
+        control.delete(run, txn.ctx)

@@ -28,6 +28,10 @@ class Purge(Command[bool]):
         self._count = purging.receipts(connection, now - _RECEIPTS_KEPT_SECONDS)
         self._count += purging.spent_signals(connection, now - _RECEIPTS_KEPT_SECONDS, now)
         self._count += purging.expired_workers(connection, now)
+        # The entities that this transaction has read may be about to get a call.
+        expired = purging.expired_entities(connection, now, {*txn.entities, *txn.ctx.changes.entities})
+        self._count += expired
+        txn.has_marked_cleanups |= expired > 0
         self._count += operations.discard_abandoned(connection, now - _ABANDONED_SECONDS)
 
         if self._retention is not None:
@@ -49,7 +53,8 @@ def _purge_runs(txn: Transaction, before: float) -> int:
 
     count = 0
     for run in filter(None, map(txn.runs.get, old)):
-        if run.ended_at is not None and run.ended_at < before and not concurrency_slots.has_any(run, txn.ctx):
+        is_old = run.ended_at is not None and run.ended_at < before
+        if is_old and run.follow_up_at is None and not concurrency_slots.has_any(run, txn.ctx):
             control.delete(run, txn.ctx)
             count += 1
     return count

@@ -1,4 +1,4 @@
-"""Updates limiters, and the stages that wait at them, after a policy was changed or deleted.
+"""Updates limiters and admission queues, and what they count, after a policy was changed or deleted.
 
 This runs once every server has read the new policy. There may be millions of limiters and of runs with waiting stages,
 so each command here handles only one page of them.
@@ -14,11 +14,13 @@ from sqlalchemy import Connection
 
 from perdure._shared.enums import StageStatus
 from perdure_server.core.attempts import tokens
+from perdure_server.core.coordination import admission
 from perdure_server.core.costs import LINE_COST, STAGE_COST, VISIT_COST
 from perdure_server.core.graph import fair_queue
 from perdure_server.core.policies.limiter import Limiter
 from perdure_server.core.policies.rules import split_limiter
 from perdure_server.engine.commands.base import Command
+from perdure_server.engine.coordination.store import Store
 from perdure_server.engine.parts import Part
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store import bulk, row_format, tables
@@ -46,6 +48,10 @@ def script(app: str, name: str, changed_at: float) -> Script:
     held = yield lambda connection: policies.held_runs(connection, app, name)
     for start in range(0, len(held), _PAGE):
         yield ReleaseHeldStages(app, name, held[start : start + _PAGE])
+    counted = yield lambda connection: policies.runs_under_limit(connection, app, name)
+    for start in range(0, len(counted), _PAGE):
+        yield UpdateAdmission(app, counted[start : start + _PAGE])
+
     yield FinishChange(app, name, changed_at)
 
 
@@ -126,6 +132,29 @@ class ReleaseHeldStages(Command[bool]):
     def __init__(self, app: str, name: str, run_ids: Sequence[str]) -> None:
         super().__init__(app)
         self._parts = [_ReleaseInRun(app, name, run_id) for run_id in run_ids]
+
+    def parts(self) -> Sequence[Part]:
+        return self._parts
+
+    def answer(self, txn: Transaction) -> bool:
+        return True
+
+
+class _UpdateAdmissionOfRun(Part):
+    def __init__(self, app: str, run_id: str) -> None:
+        self.app, self.run_ids = app, [run_id]
+
+    def decide(self, txn: Transaction) -> None:
+        if run := txn.find(self.app, self.run_ids[0]):
+            admission.apply_policy_change(run, Store(txn), txn.ctx)
+
+
+class UpdateAdmission(Command[bool]):
+    """Gives runs the slots and the places in queues that the present `open_runs` limits call for."""
+
+    def __init__(self, app: str, run_ids: Sequence[str]) -> None:
+        super().__init__(app)
+        self._parts = [_UpdateAdmissionOfRun(app, run_id) for run_id in run_ids]
 
     def parts(self) -> Sequence[Part]:
         return self._parts

@@ -1,17 +1,19 @@
-"""The commands that start a run, wait for a run, and write a log line that belongs to no run."""
+"""The commands that start a run or call an entity, wait for a run, and write a log line that belongs to no run."""
 
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from perdure._shared import limits, validation
 from perdure._shared.enums import RunStatus
-from perdure._shared.errors import AlreadyExists
-from perdure.v1 import log_service_pb2, run_service_pb2
+from perdure.v1 import entity_service_pb2, log_service_pb2, run_service_pb2
+from perdure_server.core import hints
 from perdure_server.core.attempts import heartbeat_data
+from perdure_server.core.coordination import entity_calls, starts
+from perdure_server.core.model.admission import AdmissionQueue
 from perdure_server.core.payloads import Payload, PayloadKey
-from perdure_server.core.runs import starting
-from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR, fingerprint
-from perdure_server.engine.commands.base import Command, Mutation
+from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR
+from perdure_server.engine.commands.base import Command, Mutation, Reply
+from perdure_server.engine.coordination.store import Store
 from perdure_server.engine.parts import cost_of_stages
 from perdure_server.engine.transaction import Transaction
 from perdure_server.engine.waiters import RUN_CHANGED, RUN_ENDED
@@ -19,34 +21,58 @@ from perdure_server.engine.waiters import RUN_CHANGED, RUN_ENDED
 _OUTPUT = Payload.OUTPUT.value
 
 
-class Start(Mutation[run_service_pb2.StartRunResponse]):
-    reply_type = run_service_pb2.StartRunResponse
+class StartsRun(Mutation[Reply]):
+    """A mutation that starts a run, unless it finds one to use."""
+
     is_sheddable = True
 
-    def __init__(self, app: str, request: run_service_pb2.StartRunRequest) -> None:
-        super().__init__(app, request)
-        validation.check_text(request.idempotency_key, "idempotency_key")
-        self.idempotency_key = request.idempotency_key
+    def __init__(self, request: Any, start: starts.Start) -> None:
+        super().__init__(start.app, request)
+        self.idempotency_key, self._start = start.idempotency_key, start
+        if name := start.queue_name:
+            validation.check_name(start.pipeline.name, "the pipeline's name")
+            validation.check_name(start.pipeline.key, "key")
+            self.queue_key = (start.app, name)
+
+    def choose_runs(self, queue: AdmissionQueue) -> None:
+        self.run_ids = list(filter(None, [starts.likely_to_meet(self._start, queue)]))
 
     def cost(self, txn: Transaction) -> int:
         size = self.size * (FINGERPRINT_FACTOR if self.idempotency_key else 1)
-        return size + cost_of_stages(self.request.pipeline.stages)
+        if self.queue_key is not None:
+            # A large operation would keep the follow-up that it is waiting for from being done, so wait beforehand.
+            store = Store(txn)
+            starts.run_to_meet(self._start, store.queue(*self.queue_key), store)
+        return size + cost_of_stages(self._start.pipeline.stages)
 
-    def apply(self, txn: Transaction) -> run_service_pb2.StartRunResponse:
-        pipeline, key = self.request.pipeline, self.idempotency_key
-        if key and (existing := txn.run_with_key(self.app, key)):
-            if existing.fingerprint != fingerprint(pipeline):
-                raise AlreadyExists(
-                    f"idempotency_key {key!r} belongs to run {existing.id}, "
-                    "which was started with a different request"
-                )
-            return self.reply_type(run_id=existing.id, existed=True)
+    def apply(self, txn: Transaction) -> Reply:
+        run_id, existed = starts.start(self._start, Store(txn), txn.ctx)
+        if not existed:
+            txn.runs[run_id] = txn.ctx.changes.runs[run_id]
+        fields: dict[str, Any] = {"run_id": run_id, "existed": existed}
+        return self.reply_type(**fields)
 
-        run = starting.start(
-            self.app, pipeline, key, txn.ctx, self.request.traceparent, self.request.tracestate
+
+class Start(StartsRun[run_service_pb2.StartRunResponse]):
+    reply_type = run_service_pb2.StartRunResponse
+
+    def __init__(self, app: str, request: run_service_pb2.StartRunRequest) -> None:
+        key = request.idempotency_key
+        validation.check_text(key, "idempotency_key")
+        super().__init__(
+            request, starts.Start(app, request.pipeline, key, request.traceparent, request.tracestate)
         )
-        txn.add(run)
-        return self.reply_type(run_id=run.id)
+
+
+class CallEntity(StartsRun[entity_service_pb2.CallEntityResponse]):
+    """Stores a call of an entity. The caller then waits for its run as for any other."""
+
+    reply_type = entity_service_pb2.CallEntityResponse
+
+    def __init__(self, app: str, request: entity_service_pb2.CallEntityRequest) -> None:
+        input_json = hints.attach(request.input_json, request.input_hints)
+        trace = (request.traceparent, request.tracestate)
+        super().__init__(request, entity_calls.as_start(app, request.call, input_json, trace))
 
 
 class WriteLog(Mutation[log_service_pb2.WriteLogResponse]):

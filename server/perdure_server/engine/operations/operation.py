@@ -33,8 +33,8 @@ from perdure_server.engine.schedules.tick_store import OPEN
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store import bulk
 from perdure_server.store.database import Database
+from perdure_server.store.queries import coordination, receipt_reads, run_reads, schedules
 from perdure_server.store.queries import operations as stored
-from perdure_server.store.queries import receipt_reads, run_reads, schedules
 
 _STORED_AT_ONCE_BYTES = MIB
 # A run's busy mark lasts a base time, plus a time for each byte of the work. The total doubles after each try that
@@ -62,7 +62,7 @@ class OperationTransaction(Command[tuple[Any]]):
 
 # An operation is written as a generator. It yields a transaction to commit, or a function to call on the operation
 # thread, and is sent back the result.
-Script = Generator[OperationTransaction | Callable[[], Any], Any, None]
+OperationScript = Generator[OperationTransaction | Callable[[], Any], Any, None]
 
 
 class Load(Part):
@@ -75,8 +75,8 @@ class Load(Part):
 class Operation:
     def __init__(self, database: Database, random: Random, part: Part, cost: int, now: float) -> None:
         self.part = part
-        # The ids of the runs, and the key of the schedule, that ordinary transactions must leave alone.
-        self.reserved: set[Hashable] = {*part.run_ids, *filter(None, [part.schedule_key])}
+        # The ids of the runs, and the keys of the schedule and the queue, that ordinary transactions must leave alone.
+        self.reserved: set[Hashable] = {*part.run_ids, *filter(None, [part.schedule_key, part.queue_key])}
         self._database = database
         self._random = Random(random.getrandbits(64))
         self.id = Ids(self._random).make(now)
@@ -90,7 +90,7 @@ class Operation:
         self._marked_until: float | None = None
         self._is_finished = False
 
-    def script(self) -> Script:
+    def script(self) -> OperationScript:
         """Run the operation's phases, and release its runs if it does not complete.
 
         If the part ends up neither committed nor refused, the commit loop decides it again later.
@@ -112,7 +112,7 @@ class Operation:
         run_ids, self.part = self.part.run_ids, Part()
         self.part.run_ids, self.part.is_abandoned = run_ids, True
 
-    def _carry_out(self, prepare: Callable[[], PreparedOperation]) -> Script:
+    def _carry_out(self, prepare: Callable[[], PreparedOperation]) -> OperationScript:
         prepared = yield prepare
         self.reserved.update(prepared.txn.runs)
         count = 0
@@ -177,23 +177,32 @@ class Operation:
         # of them.
         decided = prepared.txn.ctx.changes
         txn.ctx.changes.ended, txn.ctx.changes.stopped = decided.ended, decided.stopped
+        for key, taken in prepared.txn.queues.taken.items():
+            txn.queues.taken[key].queue = taken.queue
         if not piece_count:
             self._finish(prepared, txn)
         return True
 
     def _is_current(self, prepared: PreparedOperation, txn: Transaction) -> bool:
-        """Lock the schedule and the runs, and return whether everything that the decision read is unchanged."""
+        """Lock the schedule, the queues and the runs, and return whether all that the decision read is unchanged."""
         connection, decided, key = txn.connection, prepared.txn, self.part.schedule_key
         schedule_rows = schedules.load(connection, [key] if key else [], "FOR UPDATE")
+        txn.queues.take_even_if_reserved(set(decided.queues.taken), wait=True)
         runs = run_reads.runs(connection, prepared.run_versions, "FOR UPDATE")
         new_runs = (run for run in decided.runs.values() if run.id not in prepared.run_versions)
         new_keys = [(run.app, run.idempotency_key) for run in new_runs if run.idempotency_key]
+        new_keys += [(app, key) for _, key, app, _ in decided.joined_starts]
         return (
-            not decided.locked
+            not (decided.locked or prepared.is_blocked)
+            and all(
+                txn.queues.taken[key].original == each.original for key, each in decided.queues.taken.items()
+            )
+            and coordination.entities(connection, decided.entities, "FOR UPDATE")
+            == {key: entity for key, entity in decided.entities.items() if entity}
             and {(each.app, each.name): each.version for each in schedule_rows} == prepared.schedule_versions
             and {run.id: run.version for run in runs} == prepared.run_versions
             and not receipt_reads.receipts(connection, [receipt[:2] for receipt in decided.receipts])
-            and not run_reads.runs_with_keys(connection, new_keys)
+            and not run_reads.earlier_starts(connection, new_keys)
             # A tick's decision depends on which of the schedule's runs are open, and a rerun may have reopened one
             # since.
             and all(
@@ -234,7 +243,7 @@ class Operation:
             cached.busy_until = now
 
 
-def finish_committed(operation_id: str) -> Script:
+def finish_committed(operation_id: str) -> OperationScript:
     """Apply the remaining pieces of a committed operation, whose own server may have died."""
     while (
         yield OperationTransaction(lambda txn: stored.apply_next(txn.connection, operation_id, txn.ctx.now))

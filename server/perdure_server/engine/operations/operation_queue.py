@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from perdure._shared.errors import PerdureError, Unavailable
 from perdure_server.engine.operations.operation import (
     Operation,
+    OperationScript,
     OperationTransaction,
-    Script,
     finish_committed,
 )
 from perdure_server.engine.parts import Part
@@ -35,7 +35,7 @@ _MAX_EXCLUDED = 200
 
 
 class _Entry(NamedTuple):
-    script: Script
+    script: OperationScript
     # None if the script only applies the remaining pieces of an operation that was found committed in the database.
     operation: Operation | None = None
     reserved: frozenset[Hashable] = frozenset()

@@ -9,13 +9,14 @@ from sys import maxsize
 
 from perdure._shared.errors import PerdureError
 from perdure_server.core.changes import Copy
+from perdure_server.core.coordination.store import NotYet
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.payloads import PayloadKey
 from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.parts import Part
 from perdure_server.engine.run_cache import RunCache
 from perdure_server.engine.transaction import Transaction
-from perdure_server.store import bulk, tables
+from perdure_server.store import bulk
 from perdure_server.store.database import Database
 from perdure_server.store.queries import operations, payload_reads, writes
 
@@ -47,6 +48,8 @@ class PreparedOperation:
         """Decide the part. `busy_until` maps each run's id to that column's value before the run was marked busy."""
         self._database = database
         self.refusal: PerdureError | None = None
+        # The part could not be decided yet, so nothing is to be committed.
+        self.is_blocked = False
         # Set by `encode`: the writes of the committing transaction. Each tuple is one call of `bulk.write`.
         self.commit_writes: list[tuple[bulk.Write, ...]] = []
         # Set by `encode`: the remaining writes, encoded lazily. There are none if everything fits in the commit.
@@ -55,13 +58,12 @@ class PreparedOperation:
         with database.reading() as connection:
             bounds = Bounds(transaction=_UNBOUNDED, part=_UNBOUNDED)
             self.txn = txn = _SnapshotTransaction(connection, cache, ctx, "", bounds, (), shared=True)
-            txn.held_writes, txn.loader.lock = [], ""
+            txn.held_writes, txn.loader.lock, txn.queues.takes_locks = [], "", False
             txn.load_schedules([part.schedule_key] if part.schedule_key else [])
             txn.loader.load(part.run_ids)
             txn.load_records([part])
 
-            # The operation commits only if the runs and the schedule still have these versions.
-            self.run_versions = {run.id: run.version for run in txn.runs.values()}
+            # The operation commits only if the schedule, and the runs that it has read, still have their versions.
             self.schedule_versions = {key: schedule.version for key, schedule in txn.schedules.items()}
             for run in txn.runs.values():
                 run.busy_until = busy_until.get(run.id, 0.0)
@@ -71,6 +73,9 @@ class PreparedOperation:
                     part.decide(txn)
             except PerdureError as refusal:
                 self.refusal = refusal.with_traceback(None)
+            except NotYet:
+                self.is_blocked = True
+            self.run_versions = {run.id: run.version for run in txn.runs.values() if run.stored_status}
             txn.finalize()
             self._contents = txn.contents()
 
@@ -78,7 +83,7 @@ class PreparedOperation:
         """Divide the writes between the committing transaction and pieces that cost about `piece_cost` each."""
         txn, changes = self.txn, self.txn.ctx.changes
         runs = sorted(changes.runs.values(), key=lambda run: run.id not in self.run_versions)
-        own = [*txn.held_writes, (bulk.insert(tables.receipts, txn.receipts),)]
+        own = [*txn.held_writes, txn.request_records()]
         contents = chain(self._contents, self._copies(piece_cost))
         removals = writes.removals(changes, txn.ctx.now)
         if changes.cost <= piece_cost or not runs:

@@ -4,7 +4,8 @@ A `state` is JSON made of lists, which cost a quarter as much to write as named 
 the meaning of each position, so they are the format. Once a format has been released, its lists never change: a change
 needs a new module, a new number and a migration. The tests check this against saved example rows.
 
-A run's state is `RUN`, and a limiter's is `LIMITER`. A stage's state is a list of seven: its `STAGE` list, its
+A run's state is a list of four: its `RUN` list, and its `ADMISSION`, `WINDOW` and `ENTITY_CALL` lists, each of which
+may be null. A limiter's state is `LIMITER`. A stage's state is a list of seven: its `STAGE` list, its
 kind's tag, its kind's `stored_fields`, and its `LEASE`, `WORKFLOW`, `STEP` and `APPROVAL` lists, each of which
 may be null. Its inline first attempt is `FIRST_ATTEMPT`. Bytes are URL-safe base64.
 """
@@ -23,8 +24,13 @@ RUN = (
     "next_position", "stage_count", "open_count", "context_size", "signal_count", "unread_count",
     "traceparent", "tracestate", "outcomes_changed_in", "restarted_in", "context_changed_in",
     "pending_rerun", "rerun_awaits", "stopping", "noted_workflows", "stage_bytes",
-    "snapshots", "changed_keys", "change_bytes",
+    "snapshots", "changed_keys", "change_bytes", "label_changes", "is_waiting", "is_watched", "unrelayed_calls",
+    "open_call_count",
 )  # fmt: skip
+
+ADMISSION = ("slots", "is_replaced", "has_definition", "inherited_signals", "needs_successor", "successor")
+WINDOW = ("keeps_all", "start_count", "is_full", "chunk_count", "chunk_size", "json_size", "hints_size")
+ENTITY_CALL = ("method", "deletes", "has_begun", "state_size", "claim", "new_state_size", "new_idle_ttl")
 STAGE = (
     "created_at", "input_size", "waits_for", "in_sequence", "run_if_failed", "continue_on_failure",
     "in_workflow", "fingerprint", "failing", "follows_failure", "began_at", "ended_at", "outcome_changed_in",
@@ -41,7 +47,7 @@ WORKFLOW = (
     "history_version", "rules", "patches", "snapshot", "cancel_state", "cancel_entry", "cancel_entry_at",
     "asked_to_stop_at", "spared", "unstopped", "held_compensation", "failed_at", "uncompensated", "stalls",
     "background_error", "restart", "restart_at", "next_input_size", "published", "published_at",
-    "unmatched_names", "lost_turn",
+    "unmatched_names", "lost_turn", "label_changes",
 )  # fmt: skip
 STEP = (
     "number", "kind", "target", "asked_at", "input_size", "input_replaced", "entry_state", "entry",
@@ -54,7 +60,13 @@ LIMITER = ("held_handlers", "leases", "starts", "start_count", "failures", "fail
 
 
 def run_fields(state: list[Any]) -> Fields:
-    return dict(zip(RUN, state, strict=True))
+    own, admission, window, entity_call = state
+    return dict(
+        zip(RUN, own, strict=True),
+        admission=admission and dict(zip(ADMISSION, admission, strict=True)),
+        window=window and dict(zip(WINDOW, window, strict=True)),
+        entity_call=entity_call and dict(zip(ENTITY_CALL, entity_call, strict=True)),
+    )
 
 
 def limiter_fields(state: list[Any]) -> Fields:

@@ -2,7 +2,8 @@
 
 A run can have too many rows to delete in one transaction. So deleting a run removes only the run's own row and labels,
 which hides it at once, and adds a *mark* to the `cleanups` table. Later transactions delete the contents of marked
-runs. A workflow that continues as new adds a mark too, for the log lines and signals that it no longer needs.
+runs. A deleted entity's state is marked in the same way. A workflow that continues as new adds a mark too, for the log
+lines and signals that it no longer needs.
 """
 
 from collections.abc import Iterable
@@ -26,6 +27,7 @@ _CONTENTS = {
     tables.payloads: ("json",),
     tables.attempts: ("error",),
     tables.signals: (),
+    tables.joined_starts: (),
     tables.context: ("json",),
     tables.logs: ("message",),
 }
@@ -97,7 +99,9 @@ class _Cleanup:
         )
         is_unreferenced = mask.run_id.in_(set(run_ids) - {source_id for source_id, _ in referenced})
 
-        is_alive = sa.exists().where(tables.runs.c.id == mask.source_id)
+        is_alive = sa.exists().where(tables.runs.c.id == mask.source_id) | sa.exists().where(
+            tables.entities.c.state_id == mask.source_id
+        )
         sources = sa.select(mask.source_id).where(is_unreferenced, mask.source_id.is_not(None), ~is_alive)
         self.freed_sources.update(connection.scalars(sources))
         return self._delete(tables.masks, ("secret",), is_unreferenced)

@@ -5,9 +5,12 @@ from collections.abc import Collection
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
+from perdure._shared.enums import RunStatus
+from perdure_server.core.model.admission import queue_of_limiter
 from perdure_server.core.policies.limiter import HAS_CAPACITY, Limiter
-from perdure_server.core.policies.rules import limiters_of
+from perdure_server.core.policies.rules import Policies, limiters_of
 from perdure_server.store import bulk, row_format, tables
+from perdure_server.store.queries import coordination
 
 LimiterKey = tuple[str, str]
 
@@ -107,3 +110,26 @@ def held_runs(connection: Connection, app: str, policy_name: str) -> list[str]:
         _stage.app == app, _stage.limiter >= first, _stage.limiter < end, _stage.ready_at.is_not(None)
     )
     return sorted(set(connection.scalars(held)))
+
+
+def runs_under_limit(connection: Connection, app: str, policy_name: str) -> list[str]:
+    """Return the ids of the open runs that the policy's `open_runs` applies to, or did before it was changed.
+
+    The runs that are under way come first, so that they are counted before any other is admitted.
+    """
+    own = Policies(each for each in load(connection, app) if each[1] == policy_name)
+    policy = own.of_limiter(app, policy_name)
+    has_queues = connection.scalar(
+        sa.select(sa.exists().where(coordination.is_queue_of_policy(app, policy_name)))
+    )
+    if not (has_queues or (policy and policy.open_runs)):
+        return []
+
+    prefix, found = queue_of_limiter(limiters_of(policy_name)[0]), []
+    statuses = [status.value for status in RunStatus if not status.is_terminal]
+    query = sa.select(tables.runs).where(tables.runs.c.app == app, tables.runs.c.status.in_(statuses))
+    for run in map(row_format.to_run, connection.execute(query.execution_options(yield_per=500))):
+        queues = [run.queue or "", *run.admission.slots] if run.admission else []
+        if own.run_queues(run) or any(name.startswith(prefix) for name in queues):
+            found.append((run.is_waiting, run.id))
+    return [run_id for _, run_id in sorted(found)]

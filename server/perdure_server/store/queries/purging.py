@@ -1,12 +1,15 @@
 """Finds and deletes expired data. Each call handles a bounded number of rows, so that it delays no other work."""
 
 import json
+from collections.abc import Container
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
+from perdure_server.core.waits.calls import answer_key
 from perdure_server.store import bulk, tables
+from perdure_server.store.queries import cleanups
 
 _ROWS = 500
 # Log lines are deleted in smaller batches, because each line can have 64 labels, which are rows too.
@@ -45,8 +48,28 @@ def spent_signals(connection: Connection, before: float, now: float) -> int:
 
     kept = [tuple({**row._asdict(), "spent_at": now}.values())[1:] for row in old if row[0]]
     forgotten = [(row.run_id, row.number) for row in old if not row[0]]
-    bulk.write(connection, bulk.upsert(tables.signals, kept), bulk.delete(tables.signals, forgotten))
+    answers = [answer_key(row.run_id, row.number) for row in old if row.call and not row[0]]
+    bulk.write(
+        connection,
+        bulk.upsert(tables.signals, kept),
+        bulk.delete(tables.signals, forgotten),
+        bulk.delete(tables.payloads, answers),
+    )
     return len(old)
+
+
+def expired_entities(connection: Connection, now: float, spared: Container[tuple[str, ...]]) -> int:
+    """Delete the rows of expired entities, other than the `spared` ones, and have the cleanup delete their state."""
+    entity = tables.entities.c
+    query = sa.select(entity.app, entity.name, entity.key, entity.state_id).where(entity.expires_at <= now)
+    found = connection.execute(query.limit(_ROWS).with_for_update(skip_locked=True))
+    expired = {row[:3]: row.state_id for row in found if row[:3] not in spared}
+    bulk.write(
+        connection,
+        bulk.delete(tables.entities, list(expired)),
+        cleanups.of_deleted_runs(expired.values(), now),
+    )
+    return len(expired)
 
 
 def ticks_of_schedule(connection: Connection, app: str, name: str) -> bool:

@@ -10,9 +10,10 @@ from sqlalchemy import Connection
 
 from perdure_server.core import hints
 from perdure_server.core.changes import AttemptKey, EndedAttempt
+from perdure_server.core.coordination.store import EarlierStart
 from perdure_server.core.model.run import Context, Run
 from perdure_server.core.model.stage import STAGE_BYTES, Stage
-from perdure_server.core.model.unread_signals import Signal
+from perdure_server.core.model.unread_signals import CallState, Signal
 from perdure_server.store import bulk, inline, row_format, tables
 
 _stage, _signal = tables.stages.c, tables.signals.c
@@ -47,10 +48,26 @@ def runs(connection: Connection, run_ids: Iterable[str], lock: str = "") -> list
     return [row_format.to_run(row) for row in bulk.select(connection, tables.runs, keys, lock)]
 
 
-def runs_with_keys(connection: Connection, keys: Collection[tuple[str, str]]) -> dict[tuple[str, str], Run]:
-    """Return the runs that have these pairs of application and idempotency key, without their stages or context."""
-    found = bulk.select(connection, tables.runs, list(keys), by=("app", "idempotency_key"))
-    return {(run.app, run.idempotency_key or ""): run for run in map(row_format.to_run, found)}
+def earlier_starts(
+    connection: Connection, keys: Collection[tuple[str, str]]
+) -> dict[tuple[str, str], EarlierStart]:
+    """Return the starts that had these pairs of application and idempotency key, and whose runs still exist."""
+    by = ("app", "idempotency_key")
+    found = {
+        (run.app, run.idempotency_key or ""): (run.id, run.fingerprint or "")
+        for run in map(row_format.to_run, bulk.select(connection, tables.runs, list(keys), by=by))
+    }
+    if joined := bulk.select(
+        connection, tables.joined_starts, [key for key in keys if key not in found], by=by
+    ):
+        existing = {run.id for run in runs(connection, {row[0] for row in joined})}
+        found |= {(app, key): (run_id, hashed) for run_id, key, app, hashed in joined if run_id in existing}
+    return {key: EarlierStart(*key, *start) for key, start in found.items()}
+
+
+def stage(connection: Connection, run_id: str, position: int) -> Stage:
+    (row,) = bulk.select(connection, tables.stages, [(run_id, position)])
+    return row_format.to_stage(row)
 
 
 def fill(connection: Connection, runs_to_fill: Collection[Run]) -> None:
@@ -65,6 +82,7 @@ def fill(connection: Connection, runs_to_fill: Collection[Run]) -> None:
         run.index(sorted(found[run.id], key=attrgetter("position")))
         run.stage_bytes = sum([STAGE_BYTES + stage.size for stage in found[run.id]])
     _fill_unread(connection, runs_to_fill)
+    _fill_open_calls(connection, runs_to_fill)
     fill_context(connection, runs_to_fill)
 
 
@@ -86,6 +104,16 @@ def _fill_unread(connection: Connection, runs: Collection[Run]) -> None:
     for run_id, *columns in found:
         if (signal := Signal(*columns)).refusal is None:
             by_id[run_id].unread.add(signal)
+
+
+def _fill_open_calls(connection: Connection, runs: Collection[Run]) -> None:
+    by_id = {run.id: run for run in runs if run.open_call_count}
+    keys = [(run_id,) for run_id in by_id]
+    found = bulk.select(
+        connection, tables.signals, keys, only=tables.IS_OPEN_CALL, columns=("run_id", "number")
+    )
+    for run_id, number in found:
+        by_id[run_id].open_calls.add(number)
 
 
 def fill_context(connection: Connection, runs: Collection[Run]) -> None:
@@ -128,6 +156,7 @@ def catch_up(connection: Connection, run: Run, fresh: Run, max_rows: int) -> int
         run.unread.take(signal.number)
         if signal.unread and signal.refusal is None:
             run.unread.add(signal)
+        (run.open_calls.add if signal.call == CallState.OPEN else run.open_calls.discard)(signal.number)
 
     has_new_context = fresh.context_changed_in > run.version
     row_format.refresh_run(run, fresh)

@@ -4,15 +4,10 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from perdure_server.core.model.run import Run
-from perdure_server.core.model.unread_signals import Signal
-from perdure_server.store import tables
+from perdure_server.core.model.unread_signals import CallState, Signal
+from perdure_server.store import bulk, tables
 
 _signal = tables.signals.c
-_SIGNAL_WITH_ID = sa.select(_signal.number).where(
-    _signal.run_id == sa.bindparam("run_id"),
-    _signal.name == sa.bindparam("name"),
-    _signal.id == sa.bindparam("id"),
-)
 
 
 def unread_signals(connection: Connection, run: Run, limit: int) -> list[Signal]:
@@ -23,8 +18,17 @@ def unread_signals(connection: Connection, run: Run, limit: int) -> list[Signal]
     return [Signal(*row[1:]) for row in connection.execute(query.order_by(_signal.number).limit(limit))]
 
 
-def has_signal(connection: Connection, run_id: str, name: str, signal_id: str) -> bool:
-    return (
-        connection.execute(_SIGNAL_WITH_ID, {"run_id": run_id, "name": name, "id": signal_id}).first()
-        is not None
+def number_with_id(connection: Connection, run_id: str, name: str, signal_id: str) -> int | None:
+    found = bulk.select(
+        connection,
+        tables.signals,
+        [(run_id, name, signal_id)],
+        by=("run_id", "name", "id"),
+        columns=("number",),
     )
+    return found[0][0] if found else None
+
+
+def call_state(connection: Connection, run_id: str, number: int) -> CallState | None:
+    found = bulk.select(connection, tables.signals, [(run_id, number)], columns=("call",))
+    return CallState(found[0][0]) if found and found[0][0] else None

@@ -22,7 +22,15 @@ Item = TypeVar("Item")
 
 # Rows are built lazily in groups of this size, so that a large operation never has all of its rows in memory.
 _ROWS_AT_ONCE = 1_024
-_KINDS_OF_A_STAGE = [kind.value for kind in Payload if kind not in (Payload.SIGNAL, Payload.SNAPSHOT)]
+_OF_NO_STAGE = (
+    Payload.SIGNAL,
+    Payload.SNAPSHOT,
+    Payload.STATE,
+    Payload.NEW_STATE,
+    Payload.ANSWER,
+    Payload.CHUNK,
+)
+_KINDS_OF_A_STAGE = [kind.value for kind in Payload if kind not in _OF_NO_STAGE]
 
 
 def finalize(changes: Changes) -> None:
@@ -58,6 +66,12 @@ def of_contents(changes: Changes) -> Iterator[bulk.Write]:
         yield from _logs(changes)
     if changes.context_keys:
         yield from _context(changes)
+    if changes.entities:
+        yield bulk.upsert(tables.entities, list(map(row_format.entity_row, changes.entities.values())))
+    if changes.watches:
+        watches = [each for of_target in changes.watches.values() for each in of_target.items()]
+        yield bulk.upsert(tables.watches, [watch for watch, exists in watches if exists])
+        yield bulk.delete(tables.watches, [watch for watch, exists in watches if not exists])
 
 
 def of_payloads(payloads: Mapping[PayloadKey, str]) -> bulk.Write:
@@ -75,6 +89,10 @@ def removals(changes: Changes, now: float) -> Iterator[bulk.Write]:
         yield from _dropped_payloads(changes.dropped_signals, [Payload.SIGNAL.value])
     if changes.dropped_snapshots:
         yield from _dropped_payloads(changes.dropped_snapshots, [Payload.SNAPSHOT.value])
+    if changes.dropped_chunks:
+        yield from _dropped_payloads(changes.dropped_chunks, [Payload.CHUNK.value])
+    if changes.dropped_new_states:
+        yield from _dropped_payloads(changes.dropped_new_states, [Payload.NEW_STATE.value])
     if changes.dropped_attempts:
         yield bulk.delete_up_to(tables.attempts, changes.dropped_attempts)
 
@@ -83,9 +101,11 @@ def removals(changes: Changes, now: float) -> Iterator[bulk.Write]:
     if deleted := changes.deleted_runs:
         yield bulk.delete(tables.runs, [(run_id,) for run_id in deleted])
         yield bulk.delete(
-            tables.labels, [row for run in deleted.values() for row in _label_rows(run, run.status)]
+            tables.labels,
+            [row for run in deleted.values() for row in _label_rows(run, run.status, run.current_labels)],
         )
-        yield cleanups.of_deleted_runs(deleted, now)
+    if deleted or changes.dropped_states:
+        yield cleanups.of_deleted_runs([*deleted, *changes.dropped_states], now)
 
 
 def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -97,7 +117,8 @@ def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
 def of_runs(runs: Collection[Run]) -> list[bulk.Write]:
     """Return the writes of the runs' own rows and labels, and update each run's `stored_status` to match."""
     same_status, other_status = [], []
-    old_labels, new_labels = [], []
+    old_labels: list[row_format.Row] = []
+    new_labels: list[row_format.Row] = []
 
     for run in runs:
         is_new = run.stored_status is None
@@ -106,10 +127,15 @@ def of_runs(runs: Collection[Run]) -> list[bulk.Write]:
         else:
             other_status.append(row_format.run_row(run, is_new))
 
-        if run.labels and run.status is not run.stored_status:
-            old_labels += _label_rows(run, run.stored_status)
-            new_labels += _label_rows(run, run.status)
-        run.stored_status = run.status
+        labels = run.current_labels
+        if run.stored_labels is not None or (labels and run.status is not run.stored_status):
+            old = _label_rows(
+                run, run.stored_status, labels if run.stored_labels is None else run.stored_labels
+            )
+            new = _label_rows(run, run.status, labels)
+            old_labels += [row for row in old if row not in new]
+            new_labels += [row for row in new if row not in old]
+        run.stored_status, run.stored_labels = run.status, None
 
     # SQLite rewrites the indexes of every column that is set, even to its old value. So the status columns are left
     # out for runs whose status has not changed.
@@ -119,14 +145,15 @@ def of_runs(runs: Collection[Run]) -> list[bulk.Write]:
         ),
         bulk.upsert(tables.runs, other_status),
     ]
-    if new_labels:
+    if old_labels or new_labels:
         writes += [bulk.delete(tables.labels, old_labels), bulk.insert(tables.labels, new_labels)]
     return writes
 
 
-def _label_rows(run: Run, status: RunStatus | None) -> list[row_format.Row]:
-    return (
-        [(run.app, status.value, key, value, run.id) for key, value in run.labels.items()] if status else []
+def _label_rows(run: Run, status: RunStatus | None, labels: Mapping[str, str]) -> dict[row_format.Row, None]:
+    """Return the rows, as an ordered set, by which a run with this status and these labels is found."""
+    return dict.fromkeys(
+        [(run.app, status.value, *label, run.id) for label in labels.items()] if status else []
     )
 
 

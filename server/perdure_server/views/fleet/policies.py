@@ -9,6 +9,7 @@ from perdure.v1 import policy_service_pb2 as wire
 from perdure_server.core.policies.limiter import Limiter
 from perdure_server.core.policies.rules import Policy, limiters_of
 from perdure_server.store import tables
+from perdure_server.store.queries import coordination
 from perdure_server.store.queries import policies as stored
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.replies import fitting
@@ -42,6 +43,13 @@ def _view(reader: ViewReader, message: wire.Policy) -> wire.PolicyView:
     policy = Policy(message)
     held = reader.connection.scalar(sa.select(sa.func.count()).where(held_by(reader, message.name)))
     view = wire.PolicyView(policy=message, held=held)
+    if policy.open_runs:
+        queue = tables.admission_queues.c
+        totals = sa.select(sa.func.sum(queue.held), sa.func.sum(queue.waiting))
+        under_way, waiting = reader.connection.execute(
+            totals.where(coordination.is_queue_of_policy(reader.app, message.name))
+        ).one()
+        view.runs_under_way, view.runs_waiting = under_way or 0, waiting or 0
     for limiter in _limiters(reader, message.name):
         view.running += len(limiter.leases) if policy.concurrency else 0
         view.breaker_open |= limiter.is_tripped(policy)

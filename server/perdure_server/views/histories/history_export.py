@@ -133,9 +133,15 @@ def _fragments_of(
 
 def _mask(record: HistoryRecord, masker: Masker) -> None:
     started, ended = record.entry.started, record.entry.step_ended
-    for message, field in ((record.step, "input_json"), (started, "input_json"), (ended, "output_json")):
+    for message, field in (
+        (record.step, "input_json"),
+        (started, "input_json"),
+        (started.entity, "state_json"),
+        (started, "key"),
+        (ended, "output_json"),
+    ):
         if text := getattr(message, field):
-            setattr(message, field, masker.json(text))
+            setattr(message, field, masker.json(text) if field.endswith("_json") else masker.text(text))
 
     if record.HasField("step"):
         record.step.stage, record.step.target = (
@@ -144,6 +150,10 @@ def _mask(record: HistoryRecord, masker: Masker) -> None:
         )
     if ended.HasField("error"):
         ended.error.CopyFrom(masker.error(ended.error.SerializeToString()) or ended.error)
+    if started.labels:
+        labels = dict(masker.labels(started.labels.items()))
+        started.ClearField("labels")
+        started.labels.update(labels)
     for key, text in list(started.values_json.items()):
         started.values_json[key] = masker.json(text)
     for key, text in list(started.secrets_json.items()):

@@ -20,6 +20,7 @@ from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.ids import Ids
 from perdure_server.core.model.run import Run
 from perdure_server.store import tables
+from perdure_server.store.queries import run_reads
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.replies import fitting, page_size
 from perdure_server.views.runs import run_views
@@ -182,6 +183,7 @@ def _filters(reader: ViewReader, request: wire.ListRunsRequest) -> list[_Filter]
         "idempotency_key",
         "idempotency_key_part",
         "name",
+        "key",
         "schedule",
         "failed_handler",
         "failed_code",
@@ -204,7 +206,10 @@ def _by_columns(reader: ViewReader, request: wire.ListRunsRequest, statuses: lis
         )
 
     def by_key(run: Any) -> list[SqlCondition]:
-        return [(run.idempotency_key == request.idempotency_key) & run.status.in_(statuses)]
+        # The start with this key may have used an existing run, whose own row then has another key or none.
+        key = (reader.app, request.idempotency_key)
+        start = run_reads.earlier_starts(reader.connection, [key]).get(key)
+        return [(run.id == (start.run_id if start else "")) & run.status.in_(statuses)]
 
     def by_key_part(run: Any) -> list[SqlCondition]:
         return [run.idempotency_key.icontains(request.idempotency_key_part, autoescape=True)]
@@ -215,7 +220,7 @@ def _by_columns(reader: ViewReader, request: wire.ListRunsRequest, statuses: lis
         return [handler & code if RunStatus.FAILED in statuses else sa.false()]
 
     has_handler = request.HasField("failed_handler")
-    filters = [by_status(field) for field in ("name", "schedule") if getattr(request, field)]
+    filters = [by_status(field) for field in ("name", "schedule", "key") if getattr(request, field)]
     if request.idempotency_key:
         filters.append(_runs_filter(reader, by_key))
     if request.idempotency_key_part:

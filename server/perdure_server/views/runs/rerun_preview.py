@@ -12,7 +12,7 @@ from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.rerun import reruns
-from perdure_server.views import stage_rows
+from perdure_server.views import entities, stage_rows
 from perdure_server.views.reader import ViewReader
 
 _NAMES_PREVIEWED = 500
@@ -30,6 +30,8 @@ def preview_rerun(reader: ViewReader, request: wire.PreviewRerunRequest) -> wire
 
 def _preview(reader: ViewReader, request: wire.PreviewRerunRequest) -> wire.PreviewRerunResponse:
     run = reader.run(request.run_id)
+    if run.entity_call is not None and run.status.is_terminal:
+        entities.check_rerun(reader, run, run.entity_call)
     run.index([_slimmed(stage) for stage in stage_rows.each(reader, run)])
     try:
         return _response(run, reruns.preview_rerun(run, request.stage, force=request.force))

@@ -1,9 +1,12 @@
-"""Builds the reply to GetResult, and reads a result that is too large for the commit loop to return."""
+"""Builds the replies to GetResult and CallRun, and reads a payload that is too large for the commit loop to return."""
 
 from perdure._shared.enums import RunStatus
-from perdure.v1.run_service_pb2 import GetResultResponse
+from perdure._shared.errors import NotFound
+from perdure.v1.run_service_pb2 import CallRunResponse, GetResultResponse
 from perdure_server.core import hints
+from perdure_server.core.model.unread_signals import CallState
 from perdure_server.core.payloads import Payload
+from perdure_server.core.waits import calls
 from perdure_server.store.queries import payload_reads
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import run_views
@@ -29,3 +32,21 @@ def response(status: RunStatus, output_json: str) -> GetResultResponse:
     return GetResultResponse(
         status=f"RUN_STATUS_{status}", output_json=output_json, output_hints=hints.of(output_json)
     )
+
+
+def get_answer(reader: ViewReader, call: tuple[str, int, CallState]) -> CallRunResponse:
+    """Read a call's answer. `call` is the run's id, the call's number and its state."""
+    run_id, number, state = call
+    key = calls.answer_key(reader.run(run_id).id, number)
+    for text in payload_reads.payloads(reader.connection, [key]).values():
+        return call_response(run_id, state, text)
+    raise NotFound(f"run {run_id} no longer has the call's answer")
+
+
+def call_response(run_id: str, state: CallState, text: str) -> CallRunResponse:
+    if state is CallState.OPEN:
+        return CallRunResponse()
+    answer = calls.read(run_id, state, text)
+    if isinstance(answer, str):
+        return CallRunResponse(reply_json=answer, reply_hints=hints.of(answer))
+    return CallRunResponse(refusal=answer)

@@ -66,6 +66,7 @@ def _views(reader: ViewReader, run: Run, signals: list[Signal], masker: Masker) 
     return [
         run_pb2.SignalView(
             name=signal.name,
+            call=signal.call is not None,
             id=masker.text(signal.id or ""),
             reason=masker.text((signal.refusal or b"").decode()),
             sent_at=timestamp(signal.sent_at),

@@ -18,7 +18,7 @@ from perdure_server.core.policies.rules import split_limiter
 from perdure_server.store import bulk, row_format, tables
 from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
-from perdure_server.views.waiting import policy_holds, urgency
+from perdure_server.views.waiting import policy_holds, turns, urgency
 from perdure_server.views.waiting.awaited import Awaited, awaited_by
 from perdure_server.wording import shortened
 
@@ -41,8 +41,10 @@ _AFTER_STOP: dict[StopReason | None, str] = {
 _column = tables.stages.c
 
 _IS_UNSERVED = _column.queued_at.is_not(None) & _column.handler.not_in(sa.bindparam("served", expanding=True))
+_WAITS_FOR_A_RUN = (_column.status == StageStatus.SUSPENDED.value) & (_column.handler == "")
 _TIER = sa.case(
     (_IS_UNSERVED, urgency.TIER[urgency.Obstacle.UNSERVED]),
+    (_WAITS_FOR_A_RUN, urgency.TIER[StageStatus.WAITING_FOR_SIGNAL]),
     else_=sa.case({status: urgency.TIER[StageStatus(status)] for status in _ACTIVE}, value=_column.status),
 )
 _MOST_URGENT_STAGE = (
@@ -73,6 +75,10 @@ class WaitExplainer:
         """The run's masker. It is built on first use, since most sentences quote nothing that a user wrote."""
         return self._given_masker or Masker.of_run(self._reader.connection, self._run.id)
 
+    @cached_property
+    def why_run_waits(self) -> str:
+        return turns.why_waiting(self._reader, self._run, self)
+
     def of(self, stage: Stage) -> str:
         """Return the sentence for a stage of the batch. It is empty if the stage has ended."""
         if stage.status.is_terminal:
@@ -93,6 +99,8 @@ class WaitExplainer:
                 return _waiting_for(self._awaited[stage.position], "stage")
             case StageStatus.READY if self._run.paused:
                 return _PAUSED
+            case StageStatus.READY | StageStatus.SLEEPING if self._run.is_waiting:
+                return self.why_run_waits
             case StageStatus.READY if stage.limiter and (held := self._held(stage.limiter)):
                 return held
             case StageStatus.READY if stage.handler in self._reader.served:
@@ -108,7 +116,7 @@ class WaitExplainer:
                 return _waiting_for(self._awaited[stage.position], "its step")
             case StageStatus.SUSPENDED if stage.workflow and stage.workflow.restart:
                 return "waiting for other workflows to compensate"
-            case StageStatus.SUSPENDED:
+            case StageStatus.SUSPENDED if stage.is_workflow:
                 return "its code awaits something that no step will bring, so only a cancel can end it"
             case StageStatus.STALLED:
                 error = self._masker.error(stage.error)
@@ -185,6 +193,13 @@ def of_run(reader: ViewReader, run: Run) -> str:
         return ""
     if run.paused:
         return _PAUSED
+    if run.is_waiting:
+        reason = WaitExplainer(reader, run, []).why_run_waits
+        return (
+            f"cancelling, for which its code needs a turn; {reason}"
+            if run.status is RunStatus.CANCELLING
+            else reason
+        )
 
     found = reader.connection.execute(_MOST_URGENT_STAGE, {"run_id": run.id, "served": list(reader.served)})
     if (row := found.first()) is None:

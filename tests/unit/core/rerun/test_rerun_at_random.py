@@ -25,7 +25,7 @@ class Life:
         self.ctx = DecisionContext(
             1000.0, random, Ids(random), lease_seconds=1e6, awake_since=0, policies=Policies()
         )
-        self.run = starting.start("app", Pipeline(name="p", stages=random_stages(random, "s")), "", self.ctx)
+        self.run = starting.start("app", Pipeline(name="p", stages=random_stages(random, "s")), self.ctx)
         self.leased = []
 
     def act(self):

@@ -14,6 +14,10 @@ _RELEASED_TABLES = (
     "runs", "stages", "payloads", "attempts", "signals", "context", "masks",
     "logs", "labels", "receipts", "schedules", "ticks", "policies", "keys", "rosters",
 )  # fmt: skip
+_NEW_TABLES = (
+    "schedules", "schedule_pipelines", "operations", "pieces", "cleanups", "policy_changes",
+    "joined_starts", "admission_queues", "watches", "entities",
+)  # fmt: skip
 
 
 def _where(condition: str) -> dict[str, Any]:
@@ -50,6 +54,9 @@ def upgrade() -> None:
         op.add_column(table, sa.Column("format", sa.Integer, nullable=False, server_default="1"))
     for column in ("input", "output", "first_attempt"):
         op.add_column("perdure_stages", sa.Column(column, sa.Text))
+    _add_keys()
+    _add_calls()
+    _add_entities()
     if op.get_bind().dialect.name == "postgresql":
         _copy_privileges()
         _shut_out_released_servers()
@@ -66,7 +73,7 @@ def _copy_privileges() -> None:
             f"FROM aclexplode((SELECT relacl {runs}))"
         )
     ).all()
-    for table in ("schedules", "schedule_pipelines", "operations", "pieces", "cleanups", "policy_changes"):
+    for table in _NEW_TABLES:
         connection.exec_driver_sql(f"ALTER TABLE perdure_{table} OWNER TO {owner}")
         for privilege, role in grants:
             connection.exec_driver_sql(f"GRANT {privilege} ON perdure_{table} TO {role}")
@@ -189,4 +196,87 @@ def _split_schedules() -> None:
     )
     op.create_index(
         "perdure_schedules_queued", "perdure_schedules", ["app", "name"], **_where("queued_count > 0")
+    )
+
+
+def _add_keys() -> None:
+    for column in (
+        sa.Column("key", Key),
+        sa.Column("queue", Key),
+        sa.Column("ticket", sa.BigInteger),
+        sa.Column("follow_up_at", sa.Double),
+    ):
+        op.add_column("perdure_runs", column)
+    for name, columns, condition in (
+        ("by_business_key", ["app", "key", "status", "id"], "key IS NOT NULL"),
+        ("queued", ["app", "queue", "ticket"], "queue IS NOT NULL"),
+        ("to_follow_up", ["follow_up_at"], "follow_up_at IS NOT NULL"),
+    ):
+        op.create_index(f"perdure_runs_{name}", "perdure_runs", columns, **_where(condition))
+
+    op.create_table(
+        "perdure_joined_starts",
+        sa.Column("run_id", Key, primary_key=True),
+        sa.Column("idempotency_key", Key, primary_key=True),
+        sa.Column("app", Key, nullable=False),
+        sa.Column("fingerprint", sa.Text, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("perdure_joined_starts_by_key", "perdure_joined_starts", ["app", "idempotency_key"])
+
+    op.create_table(
+        "perdure_admission_queues",
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("name", Key, primary_key=True),
+        sa.Column("held", sa.Integer, nullable=False),
+        sa.Column("waiting", sa.Integer, nullable=False),
+        sa.Column("last_ticket", sa.BigInteger, nullable=False),
+        sa.Column("is_due", sa.Boolean, nullable=False),
+        sa.Column("holder", Key),
+        sa.Column("holder_ticket", sa.BigInteger, nullable=False),
+        sa.Column("window", Key),
+        sa.Column("replaced_to", sa.BigInteger, nullable=False),
+        sa.Column("cancelled_to", sa.BigInteger, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.create_index(
+        "perdure_admission_queues_due", "perdure_admission_queues", ["app", "name"], **_where("is_due")
+    )
+
+
+def _add_calls() -> None:
+    op.add_column("perdure_signals", sa.Column("call", sa.Text))
+    op.add_column(
+        "perdure_signals", sa.Column("came_with_start", sa.Boolean, nullable=False, server_default=sa.false())
+    )
+    op.create_index(
+        "perdure_signals_open_calls", "perdure_signals", ["run_id", "number"], **_where("call = 'OPEN'")
+    )
+    op.create_table(
+        "perdure_watches",
+        sa.Column("target_id", Key, primary_key=True),
+        sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("run_id", Key, primary_key=True),
+        sa.Column("position", sa.Integer, primary_key=True, autoincrement=False),
+        sqlite_with_rowid=False,
+    )
+
+
+def _add_entities() -> None:
+    op.create_table(
+        "perdure_entities",
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("name", Key, primary_key=True),
+        sa.Column("key", Key, primary_key=True),
+        sa.Column("state_id", Key, nullable=False),
+        sa.Column("state_size", sa.Integer, nullable=False),
+        sa.Column("last_call", Key, nullable=False),
+        sa.Column("updated_at", sa.Double),
+        sa.Column("idle_ttl", sa.Double),
+        sa.Column("expires_at", sa.Double),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("perdure_entities_by_state", "perdure_entities", ["state_id"])
+    op.create_index(
+        "perdure_entities_expiring", "perdure_entities", ["expires_at"], **_where("expires_at IS NOT NULL")
     )

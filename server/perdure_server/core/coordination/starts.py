@@ -1,0 +1,191 @@
+"""Decides what a start does: create a run, use one that exists, or be refused. See `IfOpen` in pipeline.proto."""
+
+from typing import NamedTuple
+
+from perdure._shared import limits, truncation
+from perdure._shared.enums import RunStatus
+from perdure._shared.errors import AlreadyExists, Conflict
+from perdure.v1 import pipeline_pb2
+from perdure.v1.pipeline_pb2 import IF_OPEN_FAIL, IF_OPEN_QUEUE, IF_OPEN_REPLACE, IF_OPEN_USE
+from perdure_server.core import hints
+from perdure_server.core.coordination import admission, debounce, successors
+from perdure_server.core.coordination.store import CoordinationStore, EarlierStart, NotYet, existing_run
+from perdure_server.core.decision import DecisionContext
+from perdure_server.core.model.admission import AdmissionQueue, queue_of_key
+from perdure_server.core.model.entity import EntityCall
+from perdure_server.core.model.run import Run
+from perdure_server.core.runs import starting
+from perdure_server.core.runs.fingerprints import fingerprint
+from perdure_server.core.runs.starting import PreparedRun
+from perdure_server.core.waits import signal_delivery
+
+
+class Start(NamedTuple):
+    """A request to start a run, from a client or from a workflow's step."""
+
+    app: str
+    pipeline: pipeline_pb2.Pipeline
+    idempotency_key: str = ""
+    traceparent: str = ""
+    tracestate: str = ""
+    entity_call: EntityCall | None = None
+
+    @property
+    def queue_name(self) -> str | None:
+        return queue_of_key(self.pipeline.name, self.pipeline.key) if self.pipeline.key else None
+
+    @property
+    def if_open(self) -> int:
+        if self.pipeline.HasField("debounce"):
+            return IF_OPEN_QUEUE
+        return self.pipeline.if_open or (IF_OPEN_USE if self.pipeline.HasField("signal") else IF_OPEN_FAIL)
+
+
+class Started(NamedTuple):
+    run_id: str
+    existed: bool
+
+
+def start(request: Start, store: CoordinationStore, ctx: DecisionContext) -> Started:
+    app, pipeline, idempotency_key = request[:3]
+    # The key is locked before the idempotency key is read, so that two servers can't both act on one request.
+    queue = store.queue(app, name) if (name := request.queue_name) else None
+    hashed = fingerprint(pipeline) if idempotency_key else ""
+    if idempotency_key and (earlier := store.earlier_start(app, idempotency_key)):
+        if earlier.fingerprint != hashed:
+            what = "the call's id" if request.entity_call else f"idempotency_key {idempotency_key!r}"
+            raise AlreadyExists(
+                f"{what} belongs to run {earlier.run_id}, which was started with a different request"
+            )
+        return Started(earlier.run_id, existed=True)
+
+    prepared = starting.prepare(app, pipeline, ctx, request.traceparent, request.tracestate)
+    if idempotency_key:
+        prepared.run.idempotency_key, prepared.run.fingerprint = idempotency_key, hashed
+    run = _start_with_key(request, prepared, queue, store, ctx) if queue else starting.create(prepared, ctx)
+
+    if idempotency_key:
+        store.note_start(EarlierStart(app, idempotency_key, run.id, hashed), created_run=run is prepared.run)
+    return Started(run.id, existed=run is not prepared.run)
+
+
+def likely_to_meet(request: Start, queue: AdmissionQueue) -> str | None:
+    """Return the id of the run that `run_to_meet` reads first."""
+    if request.pipeline.HasField("debounce"):
+        return queue.window
+    return queue.holder if request.if_open in (IF_OPEN_FAIL, IF_OPEN_USE) else None
+
+
+def run_to_meet(request: Start, queue: AdmissionQueue, store: CoordinationStore) -> Run | None:
+    """Return the key's open run that decides what the start does, if there is one. This changes nothing."""
+    if request.pipeline.HasField("debounce"):
+        return store.run(queue.app, queue.window) if queue.window else None
+    if request.if_open not in (IF_OPEN_FAIL, IF_OPEN_USE) or queue.is_empty:
+        return None
+    if queue.holder is None:
+        raise NotYet
+
+    run = existing_run(store, queue.app, queue.holder)
+    admission.require_followed_up(run)
+    if request.if_open == IF_OPEN_USE and is_on_its_way_out(run, queue):
+        if following := store.first_waiting(queue, queue.replaced_to):
+            admission.require_followed_up(following)
+            return following
+        if request.pipeline.HasField("signal"):
+            return None
+    return run
+
+
+def is_on_its_way_out(holder: Run, queue: AdmissionQueue) -> bool:
+    return holder.status is RunStatus.CANCELLING or queue.holder_ticket <= queue.replaced_to
+
+
+def _start_with_key(
+    request: Start,
+    prepared: PreparedRun,
+    queue: AdmissionQueue,
+    store: CoordinationStore,
+    ctx: DecisionContext,
+) -> Run:
+    pipeline, signal = request.pipeline, request.pipeline.signal
+    payload = hints.attach(signal.payload_json, signal.payload_hints)
+    if payload:
+        hints.check(payload, "the signal's payload")
+    run = run_to_meet(request, queue, store)
+
+    if pipeline.HasField("debounce"):
+        return _debounce(request, prepared, run, queue, store, ctx)
+    if run is None:
+        _require_room(request, queue)
+        run = _create(request, prepared, queue, store, ctx)
+    elif request.if_open == IF_OPEN_FAIL:
+        raise Conflict(
+            f"{_key_of(pipeline)} has an open run, {run.id}; if_open can use it, queue behind it or replace it"
+        )
+
+    if pipeline.HasField("signal"):
+        signal_delivery.time_out_waits(run, signal.name, ctx)
+        admission.require_followed_up(run)
+        signal_delivery.deliver(run, signal.name, payload, "", ctx, came_with_start=True)
+        successors.keep_definition(run, pipeline, ctx)
+    return run
+
+
+def _debounce(
+    request: Start,
+    prepared: PreparedRun,
+    latest: Run | None,
+    queue: AdmissionQueue,
+    store: CoordinationStore,
+    ctx: DecisionContext,
+) -> Run:
+    """Add the start to the key's latest window if it fits there, and otherwise open the next window."""
+    rules = request.pipeline.debounce
+    inputs = debounce.take_inputs(prepared, rules)
+    is_replaced = (
+        latest is not None
+        and (queue.holder_ticket if latest.has_key_slot else latest.ticket or 0) <= queue.replaced_to
+    )
+    if latest is not None and not is_replaced and debounce.fits(latest, prepared, inputs, rules):
+        debounce.join(latest, prepared, inputs, rules, store, ctx)
+        return latest
+
+    _require_room(request, queue)
+    if latest is not None:
+        debounce.mark_full(latest, ctx)
+    run = _create(request, prepared, queue, store, ctx)
+    debounce.open_window(run, inputs, rules, store, ctx)
+    queue.window = run.id
+    return run
+
+
+def _create(
+    request: Start,
+    prepared: PreparedRun,
+    queue: AdmissionQueue,
+    store: CoordinationStore,
+    ctx: DecisionContext,
+) -> Run:
+    pipeline = request.pipeline
+    if request.entity_call is not None:
+        prepared.run.entity_call = EntityCall(request.entity_call.method, request.entity_call.deletes)
+    run = starting.create(prepared, ctx)
+    if request.entity_call is None and not pipeline.HasField("debounce"):
+        successors.keep_definition(run, pipeline, ctx)
+
+    if request.if_open == IF_OPEN_REPLACE:
+        queue.replaced_to = queue.last_ticket
+    if not (request.if_open == IF_OPEN_QUEUE and pipeline.delay_seconds):
+        admission.join(run, queue, store, ctx)
+    return run
+
+
+def _require_room(request: Start, queue: AdmissionQueue) -> None:
+    if queue.waiting >= limits.RUNS_BEHIND_KEY and request.if_open != IF_OPEN_REPLACE:
+        raise Conflict(
+            f"{_key_of(request.pipeline)} already has {queue.waiting} waiting runs, which is the limit"
+        )
+
+
+def _key_of(pipeline: pipeline_pb2.Pipeline) -> str:
+    return f"key {truncation.quoted(pipeline.key)} of {truncation.quoted(pipeline.name)}"

@@ -1,0 +1,78 @@
+"""A workflow's step that makes a request of another run or of an entity. `coordination/requests.py` sends it."""
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+from perdure._shared import run_requests
+from perdure._shared.enums import StageStatus
+from perdure.v1 import pipeline_pb2
+from perdure.v1.workflow_pb2 import STEP_KIND_REQUEST
+from perdure_server.core.changes import Watch
+from perdure_server.core.decision import DecisionContext
+from perdure_server.core.graph import transitions
+from perdure_server.core.model.kind import Formatter, Kind
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
+
+
+@dataclass(slots=True)
+class RunRequestKind(Kind):
+    """The step is SUSPENDED until its run's follow-up has sent the request, and then until any answer has come."""
+
+    tag = "run_request"
+    stored_fields = ("was_sent", "target_id", "number", "start_cost")
+    step_kind = STEP_KIND_REQUEST
+    takes_input = True
+
+    was_sent: bool = False
+    # The run that the step waits for, and the number of its call there, or 0 if it waits for that run's end.
+    target_id: str | None = None
+    number: int = 0
+    # If the request is a start: the cost of starting its pipeline. See `costs.py`.
+    start_cost: int = 0
+
+    @classmethod
+    def validate(cls, definition: pipeline_pb2.Stage) -> None:
+        run_requests.check(definition.run_request)
+
+    @classmethod
+    def step_target(cls, definition: pipeline_pb2.Stage) -> str:
+        return run_requests.describe(definition.run_request)
+
+    def watch(self, run: Run, stage: Stage) -> Watch | None:
+        """Return what the step is waiting for, if it has sent its request and is still open."""
+        if self.target_id is None or stage.status is not StageStatus.SUSPENDED:
+            return None
+        return Watch(self.target_id, self.number, run.id, stage.position)
+
+    def begin(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
+        transitions.move(run, stage, StageStatus.SUSPENDED, ctx)
+        self.index(run, stage)
+        ctx.follow_up(run)
+
+    def wake(self, stage: Stage) -> NoReturn:
+        raise AssertionError(f"step {stage.name!r} is a request to another run, so it has no deadline")
+
+    def describe(self, run: Run, stage: Stage, formatter: Formatter) -> str:
+        if self.target_id is None:
+            return "the server is about to send its request"
+        request = stage.definition().run_request
+        if self.number:
+            return f"waiting for run {self.target_id} to answer call {request.call.name!r}"
+        if not request.HasField("call_entity"):
+            return f"waiting for the result of run {self.target_id}"
+        call = request.call_entity
+        entity = f"{call.entity.name} {formatter.user_text(call.entity.key)!r}"
+        return f"waiting for call {run_requests.method_of(call)!r} of {entity}, which is run {self.target_id}"
+
+    def cancel(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
+        if watch := self.watch(run, stage):
+            ctx.set_watch(watch, exists=False)
+
+    def reset(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
+        self.cancel(run, stage, ctx)
+        self.was_sent, self.target_id, self.number = False, None, 0
+
+    def index(self, run: Run, stage: Stage) -> None:
+        if stage.status is StageStatus.SUSPENDED and not self.number:
+            (run.run_waits if self.was_sent else run.unsent_requests).add(stage.position)

@@ -1,0 +1,66 @@
+"""The command that sends a call to a run, and waits for its answer."""
+
+from typing import NamedTuple
+
+from perdure._shared.errors import NotFound
+from perdure.v1 import run_service_pb2 as wire
+from perdure_server.core import hints
+from perdure_server.core.model.unread_signals import CallState
+from perdure_server.core.payloads import PayloadKey
+from perdure_server.core.waits import calls, signal_delivery
+from perdure_server.engine.commands.base import Command
+from perdure_server.engine.coordination.store import Store
+from perdure_server.engine.transaction import Transaction
+from perdure_server.engine.waiters import CALL_ANSWERED
+
+
+class CallOutcome(NamedTuple):
+    number: int
+    state: CallState
+    # The ANSWER payload. None if it is too large for the commit loop to read, so that the caller must read it itself.
+    text: str | None = ""
+
+
+class Call(Command[CallOutcome]):
+    """It needs no receipt, since the call's id makes the request safe to repeat."""
+
+    def __init__(self, app: str, request: wire.CallRunRequest) -> None:
+        super().__init__(app)
+        self._request = request
+        self.size = request.ByteSize()
+        self.run_ids, self.watched_run = [request.run_id], request.run_id
+
+    def cost(self, txn: Transaction) -> int:
+        return self.size
+
+    def decide(self, txn: Transaction) -> None:
+        request = self._request
+        run, payload = (
+            txn.get(self.app, request.run_id),
+            hints.attach(request.payload_json, request.payload_hints),
+        )
+        self._number = signal_delivery.send_call(run, request.name, payload, request.id, Store(txn), txn.ctx)
+        self.topics = [(CALL_ANSWERED, run.id, self._number)]
+
+    def payload_keys(self, txn: Transaction) -> list[PayloadKey]:
+        run = txn.find_read_only(self.app, self.watched_run)
+        if run is None:
+            self._state = None
+        elif run.operation is not None or self._number in run.open_calls:
+            self._state = CallState.OPEN
+        else:
+            self._state = Store(txn).call_state(run.id, self._number)
+        return [calls.answer_key(self.watched_run, self._number)] if self._state in calls.WITH_PAYLOAD else []
+
+    def answer(self, txn: Transaction) -> CallOutcome | None:
+        if self._state is None:
+            raise NotFound(f"run {self.watched_run} has been deleted, or has lost the call in a restore")
+        if self._state is CallState.OPEN:
+            return None
+        if self._state not in calls.WITH_PAYLOAD:
+            return CallOutcome(self._number, self._state)
+        text = txn.answer_payloads.get(calls.answer_key(self.watched_run, self._number))
+        return CallOutcome(self._number, self._state, text)
+
+    def give_up(self) -> CallOutcome:
+        return CallOutcome(self._number, CallState.OPEN)
