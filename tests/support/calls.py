@@ -192,6 +192,24 @@ class Things:
     def key_id(self):
         return self.owner("CreateKey", role="ROLE_VIEWER", name=PRIVATE).view.id
 
+    @cached_property
+    def entity(self):
+        """An entity that has a secret in its state, and an open call that nobody serves."""
+        entity = {"name": self.name, "key": "k"}
+        self.run_ids.append(self.owner("CallEntity", call={"entity": entity, "method": "fill"}).run_id)
+        (task,) = self.owner(
+            "Lease", **self.offer(f"entity:{self.name}", workflow=True) | {"wait_seconds": 20}
+        ).tasks
+        turn = {
+            "consumed": 1,
+            "output_json": "null",
+            "entity": {"state_json": f'{{"a": "{PRIVATE} {SECRET}"}}'},
+        }
+        notes = {"secrets_json": [f'"{SECRET}"']}
+        self.owner("ReportResults", results=[{"lease_token": task.lease_token, "turn": turn, "notes": notes}])
+        self.run_ids.append(self.owner("CallEntity", call={"entity": entity, "method": "wait"}).run_id)
+        return entity
+
     def _start(self, *stages):
         pipeline = {"name": PRIVATE, "stages": stages, "secrets_json": {"password": f'"{SECRET}"'}}
         self.run_ids.append(self.owner("StartRun", pipeline=pipeline).run_id)
@@ -225,6 +243,11 @@ _REQUESTS = {
     "WaitRun": lambda has: {"run_id": has.open_run},
     "CancelRun": lambda has: {"run_id": has.open_run},
     "SignalRun": lambda has: {"run_id": has.open_run, "name": "go"},
+    "CallRun": lambda has: {"run_id": has.open_run, "name": "ask", "id": "1"},
+    "GetCurrentRun": lambda has: has.entity,
+    "CallEntity": lambda has: {"call": {"entity": has.entity, "method": "add"}, "input_json": "1"},
+    "GetEntity": lambda has: {"entity": has.entity},
+    "ListEntities": lambda has: {"name": has.entity["name"]},
     "ApproveStage": lambda has: {"run_id": has.open_run, "stage": "signoff", "by": "ann"},
     "RejectStage": lambda has: {"run_id": has.open_run, "stage": "signoff", "by": "ann", "reason": "no"},
     "PauseRun": lambda has: {"run_id": has.open_run},

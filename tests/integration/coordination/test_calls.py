@@ -72,7 +72,7 @@ def test_a_refusal_raises_the_failure_and_the_workflow_goes_on(timed, cart):
 def test_a_payload_that_does_not_fit_is_refused_and_changes_nothing(timed, cart):
     run = timed.start(cart)
     for _ in range(2):
-        with pytest.raises(InvalidRequest, match="call 'add' was refused: payload.name: Field required"):
+        with pytest.raises(InvalidRequest, match=r"call 'add' was refused: payload\.name: Field required"):
             run.call("add", {"title": "tea"}, id="bad")
     assert (run.call("add", Item(name="tea")), run.view().unread_signals) == (1, [])
     replay(timed.app, run.history())
@@ -216,8 +216,9 @@ def test_a_call_that_a_background_task_has_answered_is_not_read_again(timed):
             (await workflow.receive("ask")).reply(1)
             return "nobody reads this"
 
-        asyncio.create_task(answer())
+        task = asyncio.create_task(answer())
         await asyncio.sleep(1)
+        del task
 
     run = timed.client.start(serve, key="k", signal=("ask", None))
     assert (run.wait(10).unread_signals, run.view().successor) == ([], None)

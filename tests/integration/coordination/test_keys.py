@@ -270,6 +270,13 @@ class TestStartOrSignal:
         assert [each.name for each in first.view().unread_signals] == ["plain"]
         assert (third.view().successor, timed.client.current_run(session, "u").id) == (None, queued.id)
 
+    def test_the_secrets_of_a_start_are_masked_in_the_run_that_it_signals(self, timed, session):
+        timed.start(session, "ann", key="u")
+        run = timed.start(
+            session, "ann", key="u", signal=("click", "hush-hush"), secrets={"token": "hush-hush"}
+        )
+        assert run.view().stages["click"].output == "[REDACTED]"
+
     def test_a_successor_that_reads_none_lists_them_and_gets_no_successor(self, timed, note, events):
         first = timed.start(note, "ran", key="u", signal=("click", 1))
         successor = timed.client.get_run(first.view().successor).view()

@@ -191,6 +191,25 @@ def test_workflow_start_takes_every_option(timed, job):
     assert len(timed.client.runs(labels={"tenant": "t"})) == 3
 
 
+def test_a_workflow_makes_a_keyed_start_that_is_too_large_for_one_transaction(timed):
+    @timed.app.workflow
+    async def measure(text: str):
+        return (
+            len(text)
+            + await workflow.wait_for_signal("more", int)
+            + await workflow.wait_for_signal("more", int)
+        )
+
+    @timed.app.workflow
+    async def starter():
+        ids = {
+            await workflow.start(measure, "x" * 1_000_000, key="k", signal=("more", each)) for each in (1, 2)
+        }
+        return [await workflow.get_run(id).result() for id in ids]
+
+    assert timed.start(starter).result(30) == [1_000_003]
+
+
 def test_secrets_stay_masked_in_the_run_that_gets_them(timed):
     @timed.app.workflow
     async def vault():
@@ -223,7 +242,7 @@ def test_labels_change_for_lists_but_not_for_policies(timed):
         del workflow.labels["draft"]
         await workflow.wait_for_signal("go")
         workflow.labels["state"] = "paid"
-        workflow.continue_as_new()
+        return workflow.continue_as_new()
 
     def found(**labels):
         return [each.id for each in timed.client.runs(labels=labels)]

@@ -43,6 +43,10 @@ EXPECTED = {
     "StartRuns": (OPERATE, "OK"),
     "CancelRun": (OPERATE, "NOT_FOUND"),
     "SignalRun": (OPERATE, "NOT_FOUND"),
+    "CallRun": (OPERATE, "NOT_FOUND"),
+    "GetCurrentRun": (VIEW, "OK"),
+    "GetEntity": (VIEW, "OK"),
+    "ListEntities": (VIEW, "OK"),
     "ApproveStage": (OPERATE, "NOT_FOUND"),
     "RejectStage": (OPERATE, "NOT_FOUND"),
     "PauseRun": (OPERATE, "NOT_FOUND"),
@@ -67,7 +71,8 @@ EXPECTED = {
     "ListKeys": (ADMIN, "OK"),
     "CreateKey": (ADMIN, "OK"),
     "RevokeKey": (ADMIN, "NOT_FOUND"),
-    # These two RPCs come last, because they create things in the caller's own application under the same names.
+    # These RPCs come last, because they create things in the caller's own application under the same names.
+    "CallEntity": (OPERATE, "OK"),
     "PutSchedule": (OPERATE, "OK"),
     "PutPolicy": (ADMIN, "OK"),
 }
@@ -195,6 +200,10 @@ def test_a_viewer_sees_no_secret_and_gets_no_unmasked_history(keyed, callers, wa
     assert way(callers["viewer"], "GetHistory", unmasked).code == "PERMISSION_DENIED"
     assert SECRET in str(way(callers["operator"], "GetHistory", unmasked))
     assert SECRET in str(way(callers["operator"], "GetResult", things.request("GetResult")))
+
+    unmasked = request_for("GetEntity", entity=things.entity, unmasked=True)
+    assert way(callers["viewer"], "GetEntity", unmasked).code == "PERMISSION_DENIED"
+    assert SECRET in str(way(callers["operator"], "GetEntity", unmasked))
 
 
 @pytest.mark.slow

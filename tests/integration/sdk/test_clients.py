@@ -11,8 +11,10 @@ import pytest
 import perdure
 from perdure import (
     AsyncClient,
+    AsyncEntity,
     AsyncRun,
     Client,
+    Entity,
     Failure,
     PerdureError,
     Pipeline,
@@ -37,13 +39,19 @@ def public_methods(kind):
 
 @pytest.mark.parametrize(
     ("blocking", "awaiting"),
-    [(Client, AsyncClient), (Run, AsyncRun), (type(Client().schedules), type(AsyncClient().schedules))],
+    [
+        (Client, AsyncClient),
+        (Run, AsyncRun),
+        (Entity, AsyncEntity),
+        (type(Client().schedules), type(AsyncClient().schedules)),
+    ],
 )
 def test_the_async_client_has_the_same_methods_awaited(blocking, awaiting):
     plain, awaited = public_methods(blocking), public_methods(awaiting)
     assert plain.keys() == awaited.keys()
     for name, method in awaited.items():
-        assert inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
+        # `entity` only makes a handle, and sends nothing.
+        assert inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method) or name == "entity"
         assert inspect.signature(method).parameters == inspect.signature(plain[name]).parameters
 
 

@@ -11,7 +11,7 @@ PROGRAM = """
 from dataclasses import dataclass
 from typing import assert_type
 
-from perdure import App, AsyncClient, Client, Context, Retry, workflow
+from perdure import App, AsyncClient, Client, Context, Debounce, Retry, workflow
 
 app = App()
 
@@ -85,6 +85,65 @@ async def awaiting(client: AsyncClient, order: Order) -> None:
     await client.start(checkout, Payment(1))  # wrong
     await client.start(reserve, "order-1", idempotency_key="key")  # wrong
     await client.start(checkout, None)  # wrong
+
+@app.entity
+@dataclass
+class Cart:
+    count: int = 0
+
+    async def add(self, order: Order) -> int:
+        return 1
+
+    async def close(self) -> Receipt:
+        return Receipt("")
+
+@app.entity(name="till")
+@dataclass
+class Till:
+    cents: int = 0
+
+    async def pay(self, payment: Payment) -> None: ...
+
+@app.handler
+def batch(orders: list[Order]) -> int:
+    return 1
+
+@app.workflow
+async def talk(order: Order) -> None:
+    assert_type((await workflow.receive("pay", Payment)).payload, Payment)
+    assert_type(await workflow.entity(Cart, "c").call(Cart.add, order), int)
+    assert_type(await workflow.entity(Cart, "c").send(Cart.close), str)
+    assert_type(await workflow.entity(Till, "t").state(), Till)
+    assert_type(await workflow.get_run("id").call("ask", 1, returns=Receipt), Receipt)
+    assert_type(await workflow.get_run("id").result(returns=Receipt), Receipt)
+    await workflow.start(batch, order, key="k", debounce=Debounce(1, keep="all"))
+
+    await workflow.entity(Cart, "c").call(Cart.add, Payment(1))  # wrong
+    await workflow.start(deliver, order, key="k", if_open="wait")  # wrong
+
+async def entities(client: Client, awaited: AsyncClient, order: Order) -> None:
+    cart = client.entity(Cart, "c")
+    assert_type(cart.call(Cart.add, order, id="1", timeout=3), int)
+    assert_type(cart.call(Cart.close), Receipt)
+    assert_type(cart.send(Cart.add, order, delay=1).result(), int)
+    assert_type(cart.state(), Cart)
+    assert_type(client.entity("Cart", "c").call("close", returns=Receipt), Receipt)
+    assert_type(await awaited.entity(Cart, "c").call(Cart.add, order), int)
+    assert_type(await (await awaited.entity(Cart, "c").send(Cart.close)).result(), Receipt)
+    assert_type(client.get_run("id").call("ask", 1, returns=int), int)
+    assert_type(client.start(batch, order, key="k", debounce=Debounce(1, keep="all")).result(), int)
+    if run := client.current_run(checkout, "k"):
+        assert_type(run.result(), Receipt)
+
+    cart.call(Cart.add, Payment(1))  # wrong
+    cart.call(Cart.add, "order-1")  # wrong
+    cart.call(Cart.add)  # wrong
+    cart.call(Cart.close, order)  # wrong
+    cart.call(Till.pay, Payment(1))  # wrong
+    cart.send(Cart.add, Payment(1))  # wrong
+    await awaited.entity(Cart, "c").call(Cart.add, Payment(1))  # wrong
+    client.start(batch, order, key="k")  # wrong
+    client.start(batch, Payment(1), key="k", debounce=Debounce(1, keep="all"))  # wrong
 """
 
 

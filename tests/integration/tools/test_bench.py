@@ -51,6 +51,14 @@ FIGURES = {
         *(RATE, LATENCY, "p99_latency_ms", "cpu_ms_per_step", "bytes_per_step"),
     ),
     "interfaces": grid(["async handlers", *INTERFACES], RATE, LATENCY),
+    "entities": grid(
+        (f"Perdure {kind}, {keys}" for kind in ("entity", "run.call") for keys in ("2 keys", "1 key")),
+        *("calls_per_second", LATENCY, "cpu_ms_per_call"),
+    ),
+    "entity-growth": grid(
+        ["empty", "1,000 idle entities, 100 earlier calls"], "calls_per_second", LATENCY, *FOOTPRINT
+    )
+    | grid(["1 waiting", "10 waiting"], "calls_per_second"),
     "servers": grid(["1 server", *LAYOUTS], RATE, LATENCY, "cpu_ms_per_step", "postgresql_cpu_ms_per_step"),
     "idle": grid(["server", "worker"], *FOOTPRINT),
     "signal": grid(["after a signal", "after a handler"], LATENCY),
@@ -91,6 +99,9 @@ FIGURES = {
 
 RATIOS = {
     "interfaces": grid((f"{name} / async handlers" for name in INTERFACES), RATE),
+    "entity-growth": grid(
+        ["1,000 idle entities, 100 earlier calls / empty", "10 waiting / 1 waiting"], "calls_per_second"
+    ),
     "servers": grid((f"{name} / 1 server" for name in LAYOUTS), "cpu_ms_per_step"),
     "signal": {("after a signal / after a handler", LATENCY)},
     "timers": {("after timers / ready", "stages_per_second")},

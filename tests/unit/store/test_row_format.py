@@ -12,6 +12,8 @@ import pytest
 from perdure import Unavailable
 from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.kinds.registry import BY_TAG
+from perdure_server.core.model.admission import Admission, AdmissionQueue, Window
+from perdure_server.core.model.entity import Entity, EntityCall
 from perdure_server.core.model.lease import Lease
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Approval, Stage
@@ -29,7 +31,7 @@ RUN_INDEXES = {each.name for each in fields(Run) if each.default_factory is not 
 NOT_STORED = {
     Stage: STAGE_CACHES,
     Workflow: WORKFLOW_CACHES,
-    Run: {*RUN_INDEXES, "stored_status", "suffixes_known_to"},
+    Run: {*RUN_INDEXES, "stored_status", "stored_labels", "suffixes_known_to"},
 }
 
 
@@ -91,7 +93,12 @@ def test_the_golden_rows_cover_every_kind():
 @pytest.mark.parametrize(
     ("record", "stored"),
     [
-        (Run, {*format_2.RUN, *tables.runs.columns.keys()}),
+        (Run, {*format_2.RUN, *tables.runs.columns.keys(), "admission", "window", "entity_call"}),
+        (Admission, format_2.ADMISSION),
+        (Window, format_2.WINDOW),
+        (EntityCall, format_2.ENTITY_CALL),
+        (AdmissionQueue, tables.admission_queues.columns.keys()),
+        (Entity, tables.entities.columns.keys()),
         (
             Stage,
             {*format_2.STAGE, *tables.stages.columns.keys(), "kind", "lease", "workflow", "step", "approval"},
@@ -111,4 +118,4 @@ def test_every_field_that_is_not_a_cache_is_stored(record, stored):
 def test_a_row_of_a_later_format_is_refused():
     golden = GOLDEN[0]
     with pytest.raises(Unavailable, match="format 3, which a later release wrote; upgrade this server"):
-        DECODERS[golden["table"]]([*row_of(golden)[:-1], 3])
+        DECODERS[golden["table"]](row_of({"row": golden["row"] | {"format": 3}}))

@@ -10,6 +10,8 @@ from lib.benchmark import chart, report
 from lib.benchmark.results import Result
 from lib.benchmark.scenarios import (
     dashboard,
+    entities,
+    entity_growth,
     environment,
     gather,
     guarded,
@@ -39,6 +41,8 @@ from lib.processes import interruptible
 SCENARIOS: dict[str, Callable[[Settings], Result]] = {
     "steps": steps.run,
     "interfaces": interfaces.run,
+    "entities": entities.run,
+    "entity-growth": entity_growth.run,
     "servers": servers.run,
     "idle": idle.run,
     "signal": signals.run,

@@ -194,3 +194,21 @@ async def _count_in_steps(steps: int) -> int:
     for _ in range(steps):
         counted = await increment(counted)
     return counted
+
+
+@app.entity
+class Counter(BaseModel):
+    total: int = 0
+
+    async def add(self, amount: int) -> int:
+        self.total += amount
+        return amount
+
+
+@app.workflow
+async def answering() -> None:
+    """Answer each call with its payload. This continues as new now and then, as a long-lived workflow should."""
+    for _ in range(500):
+        message = await workflow.receive("add", int)
+        message.reply(message.payload)
+    workflow.continue_as_new()

@@ -14,7 +14,7 @@ from perdure_server.core.decision import DecisionContext
 from perdure_server.core.model.admission import AdmissionQueue, queue_of_key
 from perdure_server.core.model.entity import EntityCall
 from perdure_server.core.model.run import Run
-from perdure_server.core.runs import starting
+from perdure_server.core.runs import run_context, starting
 from perdure_server.core.runs.fingerprints import fingerprint
 from perdure_server.core.runs.starting import PreparedRun
 from perdure_server.core.waits import signal_delivery
@@ -76,8 +76,21 @@ def likely_to_meet(request: Start, queue: AdmissionQueue) -> str | None:
     return queue.holder if request.if_open in (IF_OPEN_FAIL, IF_OPEN_USE) else None
 
 
-def run_to_meet(request: Start, queue: AdmissionQueue, store: CoordinationStore) -> Run | None:
-    """Return the key's open run that decides what the start does, if there is one. This changes nothing."""
+def run_to_meet(
+    request: Start, queue: AdmissionQueue, store: CoordinationStore, ctx: DecisionContext
+) -> Run | None:
+    """Return the key's open run that decides what the start does, if there is one.
+
+    This raises `NotYet` if a run that has ended is still in the way. It changes nothing, except to fire due timers.
+    """
+    run = _current_run(request, queue, store)
+    if run is not None and request.pipeline.HasField("signal"):
+        signal_delivery.time_out_waits(run, request.pipeline.signal.name, ctx)
+        admission.require_followed_up(run)
+    return run
+
+
+def _current_run(request: Start, queue: AdmissionQueue, store: CoordinationStore) -> Run | None:
     if request.pipeline.HasField("debounce"):
         return store.run(queue.app, queue.window) if queue.window else None
     if request.if_open not in (IF_OPEN_FAIL, IF_OPEN_USE) or queue.is_empty:
@@ -111,7 +124,7 @@ def _start_with_key(
     payload = hints.attach(signal.payload_json, signal.payload_hints)
     if payload:
         hints.check(payload, "the signal's payload")
-    run = run_to_meet(request, queue, store)
+    run = run_to_meet(request, queue, store, ctx)
 
     if pipeline.HasField("debounce"):
         return _debounce(request, prepared, run, queue, store, ctx)
@@ -124,9 +137,9 @@ def _start_with_key(
         )
 
     if pipeline.HasField("signal"):
-        signal_delivery.time_out_waits(run, signal.name, ctx)
-        admission.require_followed_up(run)
         signal_delivery.deliver(run, signal.name, payload, "", ctx, came_with_start=True)
+        # A run that was open already ignores the start's secrets, but the signal may contain them.
+        run_context.mask_patch(run, prepared.patch, ctx)
         successors.keep_definition(run, pipeline, ctx)
     return run
 

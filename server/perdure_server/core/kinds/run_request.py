@@ -20,7 +20,7 @@ class RunRequestKind(Kind):
     """The step is SUSPENDED until its run's follow-up has sent the request, and then until any answer has come."""
 
     tag = "run_request"
-    stored_fields = ("was_sent", "target_id", "number", "start_cost")
+    stored_fields = ("was_sent", "target_id", "number", "start_cost", "start_queue")
     step_kind = STEP_KIND_REQUEST
     takes_input = True
 
@@ -28,8 +28,9 @@ class RunRequestKind(Kind):
     # The run that the step waits for, and the number of its call there, or 0 if it waits for that run's end.
     target_id: str | None = None
     number: int = 0
-    # If the request is a start: the cost of starting its pipeline. See `costs.py`.
+    # If the request is a start: the cost of starting its pipeline (see `costs.py`), and its key's admission queue.
     start_cost: int = 0
+    start_queue: str | None = None
 
     @classmethod
     def validate(cls, definition: pipeline_pb2.Stage) -> None:

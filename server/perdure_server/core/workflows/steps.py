@@ -20,6 +20,7 @@ from perdure_server.core.graph import cancelling, planning, progress, specs, tra
 from perdure_server.core.kinds.run_request import RunRequestKind
 from perdure_server.core.kinds.run_start import RunStartKind
 from perdure_server.core.kinds.workflow import WorkflowKind
+from perdure_server.core.model.admission import queue_of_key
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.model.workflow import CancelState, LostTurn, Step, Workflow
@@ -72,6 +73,9 @@ def _plan_one(
     if given.HasField("run_request") and given.run_request.HasField("start") != starts_a_run:
         raise InvalidRequest(f"step {spec.name!r}: run_request.start and start_run need each other")
     if starts_a_run:
+        if new.start_run.key:
+            validation.check_name(new.start_run.name, "the pipeline's name")
+            validation.check_name(new.start_run.key, "key")
         target = new.start_run.name[: limits.NAME_LENGTH]
         child.kind = child.kind if given.HasField("run_request") else RunStartKind()
     elif not step_kind:
@@ -231,6 +235,7 @@ def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, ctx: Dec
     pipeline = inherited_labels.added_to(pipeline, run, child)
     if isinstance(child.kind, RunRequestKind):
         child.kind.start_cost = definitions.start_cost(pipeline)
+        child.kind.start_queue = queue_of_key(pipeline.name, pipeline.key) if pipeline.key else None
         definitions.store(run, child.position, pipeline, ctx)
         return
 

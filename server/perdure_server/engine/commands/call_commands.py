@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from perdure._shared.errors import NotFound
+from perdure._shared.errors import NotFound, Unavailable
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core import hints
 from perdure_server.core.model.unread_signals import CallState
@@ -53,8 +53,11 @@ class Call(Command[CallOutcome]):
         return [calls.answer_key(self.watched_run, self._number)] if self._state in calls.WITH_PAYLOAD else []
 
     def answer(self, txn: Transaction) -> CallOutcome | None:
+        if self.committed_in not in (None, txn.timeline):
+            # The database may have lost the call, and given its number to another. The caller sends it again.
+            raise Unavailable("the server's database was away while the call was waiting")
         if self._state is None:
-            raise NotFound(f"run {self.watched_run} has been deleted, or has lost the call in a restore")
+            raise NotFound(f"run {self.watched_run} has been deleted")
         if self._state is CallState.OPEN:
             return None
         if self._state not in calls.WITH_PAYLOAD:

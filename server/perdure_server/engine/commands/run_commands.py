@@ -42,7 +42,7 @@ class StartsRun(Mutation[Reply]):
         if self.queue_key is not None:
             # A large operation would keep the follow-up that it is waiting for from being done, so wait beforehand.
             store = Store(txn)
-            starts.run_to_meet(self._start, store.queue(*self.queue_key), store)
+            starts.run_to_meet(self._start, store.queue(*self.queue_key), store, txn.ctx)
         return size + cost_of_stages(self._start.pipeline.stages)
 
     def apply(self, txn: Transaction) -> Reply:

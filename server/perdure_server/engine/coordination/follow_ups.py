@@ -32,7 +32,7 @@ class _RunPart(Part):
     def __init__(
         self, run: Run, rule: Callable[[Run, Store, DecisionContext], None], cost: int, other_id: str = ""
     ) -> None:
-        self.app, self.run_ids = run.app, [run.id, other_id] if other_id else [run.id]
+        self.app, self.run_ids = run.app, [run.id] if other_id in ("", run.id) else [run.id, other_id]
         self._rule, self._cost = rule, cost
 
     def cost(self, txn: Transaction) -> int:
@@ -167,11 +167,24 @@ class _Pass:
             self._decide(_RunPart(run, admission.begin, run.open_count * STAGE_COST))
 
     def _send(self, run: Run, stage: Stage) -> None:
-        cost = STAGE_COST + stage.input_size + RunRequestKind.of(stage).start_cost
-        to_cancel = stage.definition().run_request.cancel.run_id
-        if to_cancel and (target := self._store.run(run.app, to_cancel)):
+        """Send a step's request. The part names what else it changes, for a large operation to reserve."""
+        kind, store = RunRequestKind.of(stage), self._store
+        cost, other_id = (
+            STAGE_COST + stage.input_size + kind.start_cost,
+            stage.definition().run_request.cancel.run_id,
+        )
+        queue_key = None
+        if other_id and (target := store.run(run.app, other_id)):
             cost += target.open_count * STAGE_COST
-        self._decide(_RunPart(run, partial(_send_at, stage.position), cost, to_cancel))
+        elif kind.start_queue is not None and cost > self._txn.bounds.part:
+            queue_key = (run.app, kind.start_queue)
+            other_id = store.queue(*queue_key).holder or ""
+            if holder := store.run(run.app, other_id):
+                admission.require_followed_up(holder)
+
+        part = _RunPart(run, partial(_send_at, stage.position), cost, other_id)
+        part.queue_key = queue_key
+        self._decide(part)
 
     def _decide(self, part: Part) -> None:
         if self._txn.decide(part) is not Outcome.DECIDED:

@@ -22,6 +22,6 @@ def test_an_illegal_change_raises_and_leaves_the_status_as_it_was():
     [run] = script.runs
     stage = run.stage_named("second")
 
-    with pytest.raises(AssertionError, match="'second' cannot go from PENDING to SUSPENDED"):
-        transitions.move(run, stage, StageStatus.SUSPENDED, script.ctx)
+    with pytest.raises(AssertionError, match="'second' cannot go from PENDING to STALLED"):
+        transitions.move(run, stage, StageStatus.STALLED, script.ctx)
     assert stage.status is StageStatus.PENDING

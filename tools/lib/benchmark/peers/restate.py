@@ -15,7 +15,8 @@ _NODE_VERSION = 24
 _PARTITIONS = 2
 
 
-def prepare() -> Peer:
+def prepare(*, with_objects: bool = False) -> Peer:
+    """With `with_objects`, the one mode calls a virtual object, and takes a number of keys in place of steps."""
     packages = [
         f"@restatedev/restate-server@{_SERVER_VERSION}",
         f"@restatedev/restate-sdk@{_NODE_SDK_VERSION}",
@@ -27,6 +28,11 @@ def prepare() -> Peer:
         raise PeerUnavailable("npm has no build of its server for this platform")
 
     sdk = installed_version(home, "restate-sdk")
+    if with_objects:
+        return Peer(
+            f"Restate {_SERVER_VERSION} with {_PARTITIONS} partitions, and its Python SDK {sdk} on Granian.",
+            modes={"virtual object": partial(_measure_object, home, program)},
+        )
     return Peer(
         f"Restate {_SERVER_VERSION} with {_PARTITIONS} partitions, and its Python SDK {sdk} on Granian, "
         f"or its Node SDK {_NODE_SDK_VERSION} on Node {_NODE_VERSION}.\n"
@@ -58,9 +64,17 @@ def _measure(
     mode: str,
     seconds: float,
     steps: int,
+    keys: int = 0,
 ) -> Measurement:
     node, ingress, admin, endpoint = (free_port() for _ in range(4))
-    options = {"ingress": ingress, "admin": admin, "endpoint": endpoint, "mode": mode, "steps": steps}
+    options = {
+        "ingress": ingress,
+        "admin": admin,
+        "endpoint": endpoint,
+        "mode": mode,
+        "steps": steps,
+        "keys": keys,
+    }
 
     with (
         tempfile.TemporaryDirectory(prefix="perdure-bench-") as folder,
@@ -69,6 +83,10 @@ def _measure(
     ):
         speed = run_client(home, "lib.benchmark.peers.restate_client", seconds, [server, service], **options)
         return Measurement(speed, grown_bytes=None)
+
+
+def _measure_object(home: Path, program: Path, seconds: float, keys: int) -> Measurement:
+    return _measure(home, program, _start_on_python, "", seconds, 1, keys)
 
 
 def _server_settings(folder: str, node: int, ingress: int, admin: int) -> dict[str, str]:

@@ -3,6 +3,7 @@
 
 import asyncio
 import time
+from itertools import cycle
 
 import aiohttp
 
@@ -13,7 +14,7 @@ _STARTUP_SECONDS = 60
 
 
 async def drive(
-    seconds: float, pids: list[int], ingress: int, admin: int, endpoint: int, mode: str, steps: int
+    seconds: float, pids: list[int], ingress: int, admin: int, endpoint: int, mode: str, steps: int, keys: int
 ) -> Speed:
     async with aiohttp.ClientSession(raise_for_status=True) as http:
 
@@ -33,6 +34,9 @@ async def drive(
 
         await post_once_ready(admin, "deployments", {"uri": f"http://127.0.0.1:{endpoint}"})
         await post_once_ready(ingress, "bench/step", 0)
+        if keys:
+            key = cycle(range(keys))
+            return await measure(lambda: post(ingress, f"counter/{next(key)}/add", 1), seconds, pids, steps=1)
         return await measure(lambda: post(ingress, f"bench/{mode}", steps), seconds, pids, steps=steps)
 
 

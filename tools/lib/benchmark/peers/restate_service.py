@@ -31,4 +31,13 @@ async def dispatched(ctx: restate.Context, steps: int) -> int:
     return count
 
 
-app = restate.app([service])
+counter = restate.VirtualObject("counter")
+
+
+@counter.handler()
+async def add(ctx: restate.ObjectContext, amount: int) -> int:
+    ctx.set("total", (await ctx.get("total") or 0) + amount)
+    return amount
+
+
+app = restate.app([service, counter])
