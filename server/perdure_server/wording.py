@@ -28,6 +28,11 @@ def shortened(text: str, length: int = 80) -> str:
     return text if len(text) <= length else text[: length - len(_ELLIPSIS)] + _ELLIPSIS
 
 
+def run_title(name: str, method: str | None) -> str:
+    """Return a run's name or, for a call of an entity, the entity's name with the method, as in "Cart.add"."""
+    return f"{name}.{method}" if method else name
+
+
 def duration(seconds: float, units: int = 2) -> str:
     """Write a measured duration in at most `units` units, the largest first, as in "2 min 5 s"."""
     if seconds < 0.9995:
@@ -64,6 +69,7 @@ def _in_units(seconds: int) -> list[tuple[int, str]]:
 
 def policy_settings(
     *,
+    open_runs: int | None,
     concurrency: int | None,
     rate: tuple[int, float] | None,
     breaker: tuple[int, float] | None,
@@ -76,6 +82,8 @@ def policy_settings(
     `rate` is a number of attempts and a period. `breaker` is a number of failures and a cooldown. Times are in seconds.
     """
     phrases = []
+    if open_runs:
+        phrases.append(counted(open_runs, "open run"))
     if concurrency:
         phrases.append(f"{concurrency:,} at once")
     if rate:

@@ -17,6 +17,7 @@ from perdure_server.cli.commands import (
     control,
     databases,
     dev,
+    entities,
     histories,
     keys,
     logs,
@@ -43,7 +44,7 @@ cli = typer.Typer(
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Serve": [dev.dev, server.server, worker.worker, histories.replay],
     "Look": [runs.runs, runs.show, runs.watch, logs.logs, runs.workers, histories.history],
-    "Start and answer": [start.start, start.schema, waits.signal, waits.approve, waits.reject],
+    "Start and answer": [start.start, start.schema, waits.signal, waits.call, waits.approve, waits.reject],
     "Control": [
         control.cancel,
         control.pause,
@@ -58,6 +59,7 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
 for panel, commands in _PANELS.items():
     for command in commands:
         cli.command(rich_help_panel=panel)(command)
+cli.add_typer(entities.commands, name="entity", rich_help_panel="Start and answer")
 cli.add_typer(schedules.commands, name="schedule", rich_help_panel="Start and answer")
 cli.add_typer(policies.commands, name="policy", rich_help_panel="Administer")
 cli.add_typer(keys.commands, name="key", rich_help_panel="Administer")

@@ -9,19 +9,19 @@ from perdure import Client, PerdureError, RunStatus
 
 _TIMEOUT_SECONDS = 0.4
 _NEWEST_RUNS = 50
-# An idempotency key can be any text, and a shell may expand a completion such as $(...). Offer only plain words.
+# A key can be any text, and a shell may expand a completion such as $(...). Offer only plain words.
 _SHELL_SAFE = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
 def runs(ctx: typer.Context, incomplete: str) -> list[str]:
-    """Among the ids and idempotency keys of the newest runs, return those that start with `incomplete`."""
+    """Among the ids, keys and idempotency keys of the newest runs, return those that start with `incomplete`."""
     try:
         with Client(ctx.params.get("address"), timeout=_TIMEOUT_SECONDS) as client:
             newest = client.runs(limit=_NEWEST_RUNS)
     except PerdureError:
         return []
 
-    names = (name for run in newest for name in (run.idempotency_key, run.id) if name)
+    names = dict.fromkeys(name for run in newest for name in (run.key, run.idempotency_key, run.id) if name)
     return [name for name in names if name.startswith(incomplete) and _SHELL_SAFE.fullmatch(name)]
 
 

@@ -3,12 +3,13 @@
 import re
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from perdure import InvalidRequest
 from perdure_server.cli import completion
+from perdure_server.cli.pipeline_file import parse_json
 
 Address = Annotated[
     str,
@@ -21,7 +22,7 @@ Timeout = Annotated[
     typer.Option(envvar="PERDURE_TIMEOUT", metavar="SECONDS", help="How long to try to reach the server."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
-RUN_HELP = "The run's id, the start of its id, or its idempotency key."
+RUN_HELP = "The run's id, the start of its id, its key, or its idempotency key."
 RunName = Annotated[str, typer.Argument(metavar="RUN", help=RUN_HELP, autocompletion=completion.runs)]
 StageName = Annotated[str, typer.Argument(metavar="STAGE", help="The stage's name.")]
 AppTarget = Annotated[
@@ -74,6 +75,15 @@ def parse_past_time(text: str | None, flag: str) -> datetime | None:
     except (ValueError, OverflowError):
         raise InvalidRequest(
             f"{flag} takes how long ago, as in 90m or 2d, or a time, as in 2030-01-02T03:04, not {text!r}"
+        ) from None
+
+
+def parse_payload(text: str, noun: str = "payload") -> Any:
+    try:
+        return parse_json(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(
+            f"the {noun} is not valid JSON ({error}); quote a string as '\"text\"'"
         ) from None
 
 

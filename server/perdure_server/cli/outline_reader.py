@@ -10,7 +10,7 @@ from perdure._client.drivers import BlockingDriver, Call, CallSequence, SubClien
 from perdure._client.views import run_summary
 from perdure.v1 import run_pb2
 from perdure.v1.outline_service_pb2 import GetOutlineRequest, StageCount, StageOutline, SuggestedAction
-from perdure.v1.run_service_pb2 import WaitRunRequest
+from perdure.v1.run_service_pb2 import GetRunRequest, WaitRunRequest
 
 _MIN_PAUSE_SECONDS = 0.1
 # The pause between reads is this many times as long as the last read took, so that watching a large run puts little
@@ -81,6 +81,12 @@ class OutlineReader(SubClient, BlockingDriver):
             left_out=left_out,
             suggested_actions=list(reply.suggested_actions),
         )
+
+    @operation
+    def unread_calls(self) -> CallSequence[set[str]]:
+        """Return the names among the oldest unread signals that are calls, which an outline does not tell apart."""
+        reply = yield Call("GetRun", GetRunRequest(run_id=self._run_id))
+        return {signal.name for signal in reply.unread_signals if signal.call}
 
     def follow(self) -> Iterator[Outline]:
         """Yield the outline now, and again whenever it may have changed, until the run ends.

@@ -4,11 +4,12 @@ from typing import Annotated
 
 import typer
 
-from perdure import App, Client, Conflict, HistoryMismatch, NotFound, RunStatus, StageStatus
+from perdure import App, Client, Conflict, HistoryMismatch, NotFound, StageStatus
 from perdure._local.replay import replay as replay_history
 from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure_server.cli.app_loader import load_app
 from perdure_server.cli.errors import ExitCode
+from perdure_server.cli.key_queue import OPEN
 from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, AppTarget, AsJson, RunName, Timeout
 from perdure_server.cli.render.output import escaped, print_json
 from perdure_server.cli.run_lookup import run_to_read
@@ -40,7 +41,10 @@ def replay(
     checked, mismatches, unknown_workflows = 0, dict[str, str](), set[str]()
 
     with Client(address, timeout=timeout) as client:
-        for run in client.runs(status=[status for status in RunStatus if not status.is_terminal]):
+        for run in client.runs(status=OPEN):
+            if run.is_waiting_for_turn and run.stage_count == 1:
+                # The run has no steps to replay, and one key can have a great many such runs.
+                continue
             try:
                 checked += _check_run(app, client, run.id, unknown_workflows)
             except HistoryMismatch as mismatch:
@@ -62,7 +66,7 @@ def _report(checked: int, mismatches: dict[str, str], unknown_workflows: set[str
     if unknown_workflows:
         typer.echo(
             escaped(
-                f"Not checked, since the app has no such workflow: {', '.join(sorted(unknown_workflows))}"
+                f"Not checked, since the app has no such workflow or entity: {', '.join(sorted(unknown_workflows))}"
             )
         )
     typer.echo(f"Open runs checked: {checked}. Would stall: {len(mismatches)}.")

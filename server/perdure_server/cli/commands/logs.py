@@ -60,7 +60,7 @@ def logs(
             read = client.follow_logs if follow else client.logs
             entries = read(labels=parse_labels(labels), level=level, tail=tail)
         else:
-            run = find_run(client, run_name)
+            run = find_run(client, run_name).run
             entries = (run.follow_logs if follow else run.logs)(stage, level=level, tail=tail)
 
         if not as_json:

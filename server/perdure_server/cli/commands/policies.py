@@ -1,4 +1,4 @@
-"""The `perdure policy` commands, which manage the limits and rules that the server applies to stages."""
+"""The `perdure policy` commands, which manage the limits and rules that the server applies to runs."""
 
 from typing import Annotated, Any
 
@@ -34,6 +34,9 @@ def put(
     handler: Annotated[str | None, typer.Option(help="Only this handler.")] = None,
     pipeline: Annotated[str | None, typer.Option(help="Only runs of this name.")] = None,
     labels: Labels = None,
+    open_runs: Annotated[
+        int | None, typer.Option(help="The most runs under way at once. The others wait for their turn.")
+    ] = None,
     concurrency: Annotated[int | None, typer.Option(help="The most attempts at once.")] = None,
     rate: Annotated[str | None, typer.Option(metavar="COUNT/TIME", help="As in 10/1s or 500/h.")] = None,
     breaker: Annotated[
@@ -71,6 +74,7 @@ def put(
         rate=None if rate is None else _rate(rate),
         breaker=None if breaker is None else Breaker(breaker, _seconds(cooldown or "30", "--cooldown")),
         per_label=per_label,
+        open_runs=open_runs,
     )
     with Client(address, timeout=DEFAULT_TIMEOUT) as client:
         client.policies.put(policy)
@@ -81,21 +85,21 @@ def put(
 def list_all(
     as_json: AsJson = False, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT
 ) -> None:
-    """List the policies, with how many stages each is holding back."""
+    """List the policies, with how many stages and runs each is holding back."""
     with Client(address, timeout=timeout) as client:
         policies = client.policies.list()
 
     if as_json:
         print_json(policies)
     elif policies:
-        print_lines(table(["NAME", "MATCHES", "RUNNING", "HELD", "SETS"], map(_row, policies)))
+        print_lines(table(["NAME", "MATCHES", "RUNNING", "HELD", "RUNS", "SETS"], map(_row, policies)))
     else:
         typer.echo("No policies.", err=True)
 
 
 @commands.command()
 def delete(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT) -> None:
-    """Remove a policy, and release the stages that it holds back."""
+    """Remove a policy, and release the stages and runs that it holds back."""
     with Client(address, timeout=timeout) as client:
         client.policies.delete(name)
     typer.echo(escaped(f"Deleted {name!r}."))
@@ -116,13 +120,15 @@ def _row(view: PolicyView) -> list[str]:
     matches = [f"{field} {value}" for field in ("handler", "pipeline") if (value := getattr(view, field))]
     matches += [f"{key}={value}" for key, value in (view.labels or {}).items()]
     running = str(view.running) if view.concurrency else "-"
+    runs = f"{view.runs_under_way} under way, {view.runs_waiting} waiting" if view.open_runs else "-"
     sets = _limits(view) + (" (the breaker is OPEN)" if view.breaker_open else "")
-    return [view.name, ", ".join(matches) or "everything", running, str(view.held), sets]
+    return [view.name, ", ".join(matches) or "everything", running, str(view.held), runs, sets]
 
 
 def _limits(policy: Policy) -> str:
     rate, breaker = policy.rate, policy.breaker
     phrases = policy_settings(
+        open_runs=policy.open_runs,
         concurrency=policy.concurrency,
         rate=(rate.count, seconds(rate.per, "per")) if rate else None,
         breaker=(breaker.failures, seconds(breaker.cooldown, "cooldown")) if breaker else None,

@@ -1,15 +1,14 @@
 """The commands that inspect runs and workers: `runs`, `show`, `watch` and `workers`."""
 
-import time
 from typing import Annotated
 
 import typer
-from rich.text import Text
 
-from perdure import Client, RunStatus, RunSummary
+from perdure import Client, RunStatus
 from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure_server.cli import completion
 from perdure_server.cli.errors import ExitCode
+from perdure_server.cli.key_queue import waiting_behind
 from perdure_server.cli.options import (
     DEFAULT_TIMEOUT,
     Address,
@@ -23,17 +22,15 @@ from perdure_server.cli.options import (
 from perdure_server.cli.outline_reader import OutlineReader
 from perdure_server.cli.render.next_steps import Commands
 from perdure_server.cli.render.output import (
-    coloured,
-    local_time,
     print_json,
     print_lines,
     screen_width,
     table,
 )
 from perdure_server.cli.render.progress import hint_on_interrupt, watch_until_ended
-from perdure_server.cli.render.run_report import report
-from perdure_server.cli.run_lookup import run_to_read
-from perdure_server.wording import compact_duration, shortened
+from perdure_server.cli.render.run_report import Waiters, report
+from perdure_server.cli.render.run_table import run_table
+from perdure_server.cli.run_lookup import find_run
 
 _STAGES_SHOWN = 60
 _EXIT_OF_STATUS = {
@@ -48,7 +45,8 @@ def runs(
         list[str] | None,
         typer.Option(help="Only with this status. Can be repeated.", autocompletion=completion.statuses),
     ] = None,
-    name: Annotated[str | None, typer.Option(help="Only runs of this pipeline.")] = None,
+    name: Annotated[str | None, typer.Option(help="Only runs of this pipeline or entity.")] = None,
+    key: Annotated[str | None, typer.Option(help="Only runs with this key.")] = None,
     labels: Labels = None,
     schedule: Annotated[str | None, typer.Option(help="Only runs that this schedule started.")] = None,
     since: Annotated[
@@ -66,6 +64,7 @@ def runs(
         found = client.runs(
             status=status,
             name=name,
+            key=key,
             labels=parse_labels(labels),
             schedule=schedule,
             created_after=parse_past_time(since, "--since"),
@@ -76,8 +75,8 @@ def runs(
     if as_json:
         print_json(found[:limit])
     elif found:
-        print_lines(_run_table(found[:limit], screen_width()))
-    elif any([status, name, labels, schedule, since, until]):
+        print_lines(run_table(found[:limit], screen_width()))
+    elif any([status, name, key, labels, schedule, since, until]):
         typer.echo("No runs match.", err=True)
     else:
         typer.echo("No runs. `perdure start FILE` starts one.", err=True)
@@ -100,14 +99,20 @@ def show(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Show why a run waits or failed, its stages, and what to do next."""
-    with run_to_read(run_name, address, timeout) as run:
+    with Client(address, timeout=timeout) as client:
+        run, lasting_name = find_run(client, run_name)
         if as_json:
             print_json(view := run.view())
             status = view.status
         else:
-            outline = OutlineReader(run, None if in_full else _STAGES_SHOWN).read()
-            commands = Commands.about(run.id, run_name, address)
-            print_lines(report(outline, commands, screen_width(), in_full=in_full))
+            reader = OutlineReader(run, None if in_full else _STAGES_SHOWN)
+            outline = reader.read()
+            waiters = Waiters(
+                waiting_behind(client, outline.run),
+                reader.unread_calls() if outline.unread_signals else set(),
+            )
+            commands = Commands(lasting_name, address)
+            print_lines(report(outline, waiters, commands, screen_width(), in_full=in_full))
             status = outline.run.status
 
     if exit_status:
@@ -124,16 +129,15 @@ def watch(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Show a run's progress until it ends. Exits with 1 unless it completed."""
-    with (
-        run_to_read(run_name, address, timeout) as run,
-        hint_on_interrupt(commands := Commands.about(run.id, run_name, address)),
-    ):
-        if as_json:
-            for view in run.watch():
-                print_json(view, indent=None)
-            status = view.status
-        else:
-            status = watch_until_ended(run, commands, every_stage=every_stage)
+    with Client(address, timeout=timeout) as client:
+        run, lasting_name = find_run(client, run_name)
+        with hint_on_interrupt(commands := Commands(lasting_name, address)):
+            if as_json:
+                for view in run.watch():
+                    print_json(view, indent=None)
+                status = view.status
+            else:
+                status = watch_until_ended(run, commands, every_stage=every_stage)
 
     raise typer.Exit(ExitCode.OK if status is RunStatus.COMPLETED else ExitCode.ERROR)
 
@@ -152,20 +156,3 @@ def workers(
         print_lines(table(["ID", "SDK", "HANDLERS"], rows, screen_width()))
     else:
         typer.echo("No workers. `perdure worker MODULE:APP` starts one.", err=True)
-
-
-def _run_table(found: list[RunSummary], width: int | None) -> list[Text]:
-    """Return the table of runs. A terminal gets each run's age, which is short, and a pipe gets its start time."""
-    if width is None:
-        heading, times = "STARTED", [local_time(run.created_at) for run in found]
-    else:
-        heading, times = "AGE", [compact_duration(time.time() - run.created_at.timestamp()) for run in found]
-    headings = ["ID", "NAME", "STATUS", "STAGES", heading, "KEY", "DETAIL"]
-    return table(headings, map(_run_row, found, times), width)
-
-
-def _run_row(run: RunSummary, started: str) -> list[str | Text]:
-    progress = f"{run.stage_count - run.open_stage_count}/{run.stage_count}"
-    failure = run.error and f"stage {run.failed_stage!r}: {run.error.code}: {shortened(run.error.message)}"
-    key = run.idempotency_key or "-"
-    return [run.id, run.name, coloured(run.status), progress, started, key, run.waiting_on or failure or ""]

@@ -1,15 +1,24 @@
-"""The commands that end a stage's wait: `signal`, `approve` and `reject`."""
+"""The commands that end a stage's wait: `signal`, `call`, `approve` and `reject`."""
 
 import getpass
+import shlex
 from typing import Annotated
 
 import typer
 
-from perdure import InvalidRequest
+from perdure._client.request_ids import request_id
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, RunName, StageName, Timeout
-from perdure_server.cli.pipeline_file import parse_json
-from perdure_server.cli.render.output import escaped
+from perdure_server.cli.options import (
+    DEFAULT_TIMEOUT,
+    Address,
+    RunName,
+    StageName,
+    Timeout,
+    parse_duration,
+    parse_payload,
+)
+from perdure_server.cli.render.output import escaped, print_json
+from perdure_server.cli.replies import DEFAULT_REPLY_TIMEOUT, ConnectTimeout, ReplyTimeout, awaiting_reply
 from perdure_server.cli.run_lookup import run_to_change
 
 By = Annotated[str | None, typer.Option(help="Who decides. By default, your login name.")]
@@ -26,15 +35,31 @@ def signal(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Send a signal, and print DELIVERED, BUFFERED or DUPLICATE."""
-    try:
-        value = parse_json(payload)
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(
-            f"the payload is not valid JSON ({error}); quote a string as '\"text\"'"
-        ) from None
-
+    value = parse_payload(payload)
     with run_to_change(run_name, address, timeout) as run:
         typer.echo(run.signal(name, value, id=signal_id))
+
+
+def call(
+    run_name: RunName,
+    name: Annotated[str, typer.Argument(help="The call's name.")],
+    payload: Annotated[str, typer.Argument(help="The call's payload, as JSON.")] = "null",
+    call_id: Annotated[
+        str | None,
+        typer.Option("--id", help="A repeat with this id is not delivered, and gets the same reply."),
+    ] = None,
+    timeout: ReplyTimeout = DEFAULT_REPLY_TIMEOUT,
+    address: Address = DEFAULT_ADDRESS,
+    connect_timeout: ConnectTimeout = DEFAULT_TIMEOUT,
+) -> None:
+    """Send a call to a run's workflow, and print its reply as JSON."""
+    value, seconds = parse_payload(payload), parse_duration(timeout, "--timeout")
+    call_id = request_id() if call_id is None else call_id
+
+    with run_to_change(run_name, address, connect_timeout) as run:
+        hint = f"The call stays in the inbox. For its reply, repeat it on run {run.id} with --id={shlex.quote(call_id)}"
+        with awaiting_reply(hint):
+            print_json(run.call(name, value, id=call_id, timeout=seconds))
 
 
 def approve(

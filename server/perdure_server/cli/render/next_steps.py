@@ -25,15 +25,6 @@ class Commands:
     run_name: str
     address: str
 
-    @classmethod
-    def about(cls, run_id: str, typed_name: str, address: str) -> "Commands":
-        """Name the run by the idempotency key that the user typed, or else by its whole id.
-
-        A key is easier to read than an id. A typed prefix of the id is not reused, since it may not stay
-        unique.
-        """
-        return cls(run_id if run_id.startswith(typed_name) else typed_name, address)
-
     def on_run(self, verb: str, *arguments: str, flags: str = "") -> str:
         return self.on_server(verb, self.run_name, *arguments, flags=flags)
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from rich.text import Text
 
 from perdure import ErrorView, RunSummary
+from perdure_server.cli.key_queue import KeyQueue
 from perdure_server.cli.outline_reader import Outline
 from perdure_server.cli.render.next_steps import Commands, next_steps
 from perdure_server.cli.render.output import coloured, escaped, local_time, pairs, table
@@ -14,13 +16,23 @@ from perdure_server.wording import compact_duration, counted, shortened
 
 _HEADLINE_LENGTH = 300
 _ERROR_LINES = 20
+_RUNS_NAMED = 3
 
 
-def report(outline: Outline, commands: Commands, width: int | None, *, in_full: bool) -> Iterator[Text]:
+class Waiters(NamedTuple):
+    """Who waits for a run: the runs behind its key, and the names of the calls that it has not read."""
+
+    runs: KeyQueue
+    calls: set[str]
+
+
+def report(
+    outline: Outline, waiters: Waiters, commands: Commands, width: int | None, *, in_full: bool
+) -> Iterator[Text]:
     yield from headline(outline.run)
     yield Text()
     yield from table(
-        None, ([Text(name, "dim"), fact] for name, fact in _facts(outline).items() if fact), width
+        None, ([Text(name, "dim"), fact] for name, fact in _facts(outline, waiters).items() if fact), width
     )
     yield Text()
     yield from stage_tree(outline, width)
@@ -82,17 +94,22 @@ def _is_too_long_for_headline(error: ErrorView) -> bool:
     return bool(error.traceback) or "\n" in error.message or len(error.message) > _HEADLINE_LENGTH
 
 
-def _facts(outline: Outline) -> dict[str, str | None]:
+def _facts(outline: Outline, waiters: Waiters) -> dict[str, str | None]:
     run = outline.run
     return {
         "Run": run.id,
         "Name": run.name,
-        "Key": run.idempotency_key,
+        "Method": run.method,
+        "Key": run.key,
+        "Idempotency key": run.idempotency_key,
         "Labels": pairs(run.labels),
         "Started": local_time(run.created_at) + ("" if run.ended_at else f", {_age(run)} ago"),
         "Ended": f"{local_time(run.ended_at)}, after {_age(run)}" if run.ended_at else None,
         "Schedule": f"{run.schedule}, for {local_time(run.scheduled_for)}" if run.scheduled_for else None,
-        "Unread signals": _unread(outline),
+        "Waits behind": run.waiting_behind,
+        "Behind it": _behind(waiters.runs),
+        "Successor": run.successor and f"{run.successor}, which got its unread signals",
+        "Unread signals": _unread(outline, waiters.calls),
         "Context": _context(outline),
         "Stages": progress(outline),
     }
@@ -102,8 +119,19 @@ def _age(run: RunSummary) -> str:
     return compact_duration(((run.ended_at or datetime.now(UTC)) - run.created_at).total_seconds())
 
 
-def _unread(outline: Outline) -> str:
-    names = shortened(", ".join(outline.unread_signals))
+def _behind(queue: KeyQueue) -> str:
+    if not queue.runs:
+        return ""
+    if not queue.is_whole:
+        return f"{counted(len(queue.runs), 'run')} or more, of which the newest is {queue.runs[-1].id}"
+    named, others = ", ".join(run.id for run in queue.runs[:_RUNS_NAMED]), queue.runs[_RUNS_NAMED:]
+    return f"{named} and {len(others):,} more" if others else named
+
+
+def _unread(outline: Outline, calls: set[str]) -> str:
+    # Calls come first, so that shortening the list keeps the names for which a caller is waiting.
+    marked = [f"call {name}" for name in outline.unread_signals if name in calls]
+    names = shortened(", ".join(marked + [name for name in outline.unread_signals if name not in calls]))
     return f"{outline.run.unread_signal_count:,} ({names})" if names else ""
 
 

@@ -73,6 +73,7 @@ def timing(rule: Timing) -> str:
 def settings(message: policy_service_pb2.Policy) -> list[str]:
     policy = Policy(message)
     return policy_settings(
+        open_runs=policy.open_runs,
         concurrency=policy.concurrency,
         rate=policy.rate,
         breaker=policy.breaker,
