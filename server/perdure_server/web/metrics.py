@@ -11,6 +11,7 @@ from perdure._shared.enums import AttemptOutcome, StageStatus, TickOutcome
 from perdure_server.engine.transaction import Transaction
 from perdure_server.views.fleet import schedules
 from perdure_server.views.fleet.backlog import Backlog, backlog
+from perdure_server.views.fleet.waiting_runs import WaitingRuns, waiting_runs
 from perdure_server.views.reader import ViewReader
 from perdure_server.web.metric_labels import MOST_NAMED, OTHER, NameLabel
 
@@ -26,10 +27,13 @@ class StoredMetrics(NamedTuple):
 
     backlog: Backlog
     schedules: list[str]
+    waiting_runs: list[WaitingRuns]
 
 
 def read_stored(reader: ViewReader, _request: None) -> StoredMetrics:
-    return StoredMetrics(backlog(reader, None), schedules.first_names(reader, MOST_NAMED + 1))
+    return StoredMetrics(
+        backlog(reader, None), schedules.first_names(reader, MOST_NAMED + 1), waiting_runs(reader, MOST_NAMED)
+    )
 
 
 class _AppMetrics:
@@ -115,15 +119,15 @@ class Metrics:
         of_app.schedules.expect(stored.schedules)
 
         counted = generate_latest(of_app.registry) + generate_latest(self._common)
-        return generate_latest(_Gauges(stored.backlog)) + counted
+        return generate_latest(_Gauges(stored)) + counted
 
 
 class _Gauges:
-    def __init__(self, backlog: Backlog) -> None:
-        self._backlog = backlog
+    def __init__(self, stored: StoredMetrics) -> None:
+        self._stored = stored
 
     def collect(self) -> Iterator[Metric]:
-        backlog = self._backlog
+        backlog = self._stored.backlog
         depth = GaugeMetricFamily(
             "perdure_queue_depth", "READY stages of runs that are not paused.", labels=["handler"]
         )
@@ -141,6 +145,7 @@ class _Gauges:
             oldest.add_metric([OTHER], max(queue.oldest_seconds for queue in others))
 
         yield from (depth, oldest)
+        yield from _gauges_of_runs(self._stored.waiting_runs)
         yield GaugeMetricFamily(
             "perdure_stalled_workflows", "Workflows whose code does not match their history.", backlog.stalled
         )
@@ -148,3 +153,26 @@ class _Gauges:
             "perdure_pending_approvals", "Stages that wait for a decision.", backlog.approvals
         )
         yield GaugeMetricFamily("perdure_workers", "Live workers, on all servers.", backlog.workers)
+
+
+def _gauges_of_runs(groups: list[WaitingRuns]) -> list[Metric]:
+    labels = ["behind", "name"]
+    total = GaugeMetricFamily(
+        "perdure_waiting_runs", "Runs that wait for their turn, behind a key or a policy.", labels=labels
+    )
+    longest = GaugeMetricFamily(
+        "perdure_waiting_runs_longest_queue",
+        "The most runs that wait for one key, or for one value of a policy's label.",
+        labels=labels,
+    )
+    oldest = GaugeMetricFamily(
+        "perdure_waiting_runs_oldest_seconds",
+        "The longest wait among the runs that are next in their queues.",
+        labels=labels,
+    )
+    for group in groups:
+        values = [group.behind, group.name or OTHER]
+        total.add_metric(values, group.total)
+        longest.add_metric(values, group.longest_queue)
+        oldest.add_metric(values, group.oldest_seconds)
+    return [total, longest, oldest]

@@ -22,7 +22,9 @@ class WaitingStage(NamedTuple):
 
     run_id: str
     run_name: str
-    idempotency_key: str | None
+    method: str | None
+    # The run's key, or else its idempotency key.
+    key: str | None
     stage: run_pb2.StageView
 
 
@@ -91,7 +93,9 @@ def waiting_stages(reader: ViewReader, page: WaitingStagesQuery) -> list[Waiting
         run = runs[row.run_id]
         masker = Masker.of_run(reader.connection, run.id)
         [view] = stage_views.without_payloads(reader, run, [row.position], masker)
-        listed.append(WaitingStage(run.id, run.name, masker.text(run.idempotency_key or "") or None, view))
+        method = run.entity_call.method if run.entity_call else None
+        key = masker.text(run.key or run.idempotency_key or "") or None
+        listed.append(WaitingStage(run.id, run.name, method, key, view))
     return listed
 
 

@@ -25,11 +25,12 @@ from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import (
     agent_usage,
     graph_groups,
+    related_runs,
     run_views,
     signals,
     stage_views,
 )
-from perdure_server.views.waiting import blockers
+from perdure_server.views.waiting import actions, blockers
 
 ROWS_PER_PAGE = 50
 # This must be a multiple of `ROWS_PER_PAGE`, so that no page spans two windows.
@@ -72,6 +73,11 @@ class RunPage:
     graph_offset: int
     rows: list[StageRow]
     row_count: int
+    place: related_runs.PlaceInQueue
+    # The first few runs that the run's steps are waiting for, and the run that each row's step has asked, by position.
+    awaited: list[str]
+    asked: dict[int, str]
+    rerun_refusal: str | None
 
 
 def read_run_page(reader: ViewReader, stage_filter: StageFilter) -> RunPage:
@@ -112,6 +118,10 @@ def read_run_page(reader: ViewReader, stage_filter: StageFilter) -> RunPage:
         graph_offset=graph_offset,
         rows=[StageRow(depth, view) for (depth, _), view in zip(listed, views, strict=True)],
         row_count=row_count,
+        place=related_runs.place_in_queue(reader, run),
+        awaited=related_runs.first_awaited(reader, run, by_status),
+        asked=related_runs.asked_by(reader, run, [view.position for view in views if not view.handler]),
+        rerun_refusal=actions.rerun_refusal(reader, run),
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
 from perdure._shared.enums import RunStatus, StageStatus
+from perdure._shared.errors import Conflict
 from perdure.v1 import outline_service_pb2 as wire
 from perdure.v1.outline_service_pb2 import SuggestedAction
 from perdure.v1.run_pb2 import Error
@@ -16,7 +17,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.rerun import rewinding
 from perdure_server.store import tables
-from perdure_server.views import stage_rows
+from perdure_server.views import entities, stage_rows
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.waiting.urgency import Condition, Obstacle
 
@@ -30,14 +31,16 @@ _BY_RUN_STATUS = {
 }
 
 
-def for_run(run: Run, unserved_handlers: Sequence[str], *, needs_restart: bool) -> Iterator[SuggestedAction]:
+def for_run(
+    reader: ViewReader, run: Run, unserved_handlers: Sequence[str], *, needs_restart: bool
+) -> Iterator[SuggestedAction]:
     """Yield the actions that concern the whole run, and not one of its stages.
 
     `needs_restart` says that `cancelled_workflow` found a stage, whose own action replaces a plain rerun.
     """
     if run.status in _BY_RUN_STATUS:
         yield SuggestedAction(kind=_BY_RUN_STATUS[run.status])
-    elif run.status is RunStatus.CANCELLED and not needs_restart:
+    elif run.status is RunStatus.CANCELLED and not needs_restart and not rerun_refusal(reader, run):
         yield SuggestedAction(kind=wire.ACTION_KIND_RERUN_CANCELLED)
     if unserved_handlers:
         yield SuggestedAction(kind=wire.ACTION_KIND_START_WORKER, handlers=unserved_handlers)
@@ -55,6 +58,9 @@ def for_stage(reader: ViewReader, run: Run, stage: Stage, condition: Condition) 
     is_worth_skipping = not stage.in_workflow and not stage.is_workflow
 
     match condition:
+        case StageStatus.CANCELLED | StageStatus.FAILED if rerun_refusal(reader, run):
+            if condition is StageStatus.FAILED and stage.position == run.failed_position:
+                yield SuggestedAction(kind=wire.ACTION_KIND_READ_LOGS)
         case StageStatus.STALLED if Error.FromString(stage.error or b"").details_json == NEEDS_NEWER_WORKER:
             yield SuggestedAction(kind=wire.ACTION_KIND_START_WORKER, handlers=[stage.handler])
         case StageStatus.STALLED:
@@ -89,6 +95,16 @@ def for_stage(reader: ViewReader, run: Run, stage: Stage, condition: Condition) 
                 yield on_stage(wire.ACTION_KIND_SKIP)
             if stage.kind.runs_handler:
                 yield SuggestedAction(kind=wire.ACTION_KIND_READ_LOGS)
+
+
+def rerun_refusal(reader: ViewReader, run: Run) -> str | None:
+    """If the run is an ended call of an entity that can't be rerun or reopened by a skip, return the reason."""
+    if run.entity_call is not None and run.status.is_terminal:
+        try:
+            entities.check_rerun(reader, run, run.entity_call)
+        except Conflict as refusal:
+            return str(refusal)
+    return None
 
 
 def cancelled_workflow(reader: ViewReader, run: Run) -> Stage | None:

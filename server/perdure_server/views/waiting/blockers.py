@@ -55,7 +55,7 @@ def find(reader: ViewReader, run: Run, counts: Counts) -> Blockers:
     }
     unserved = _unserved_handlers(reader, run, counts)
     return Blockers(
-        list(actions.for_run(run, unserved, needs_restart=cancelled is not None)),
+        list(actions.for_run(reader, run, unserved, needs_restart=cancelled is not None)),
         [Blocker(position, actions_at[position]) for position in conditions],
     )
 

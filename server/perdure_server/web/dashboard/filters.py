@@ -11,7 +11,20 @@ from perdure_server.web.dashboard.page_request import PageRequest
 
 PERIODS = {"15m": 900, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
 
-_NAMES = ("q", "status", "name", "label", "within", "from", "to", "schedule", "handler", "wait", "code")
+_NAMES = (
+    "q",
+    "status",
+    "name",
+    "key",
+    "label",
+    "within",
+    "from",
+    "to",
+    "schedule",
+    "handler",
+    "wait",
+    "code",
+)
 _LATEST = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 _OPEN = [status for status in RunStatus if not status.is_terminal]
 
@@ -49,6 +62,8 @@ async def runs_request(req: PageRequest) -> wire.ListRunsRequest:
     request = wire.ListRunsRequest(
         statuses=[f"RUN_STATUS_{status}" for name in status_names(req) for status in _statuses(name)],
         name=query.get("name", "").strip(),
+        # A key may begin or end with a space, so it is not stripped.
+        key=given(req).get("key", [""])[-1],
         labels=labels(req),
         schedule=query.get("schedule"),
         failed_handler="" if query.get("wait") else query.get("handler") or None,
@@ -56,14 +71,22 @@ async def runs_request(req: PageRequest) -> wire.ListRunsRequest:
         created_after=timestamp(_earliest(req)),
         created_before=timestamp(parse_time(query.get("to", ""), "to")),
     )
-    if text := query.get("q", "").strip():
-        request.MergeFrom(await _search(req, text))
+    if query.get("q", "").strip():
+        request.MergeFrom(await _search(req, query["q"], request.key))
     return request
 
 
-async def _search(req: PageRequest, text: str) -> wire.ListRunsRequest:
-    """Return the first of these searches that finds a run: by whole key, by id prefix, or by part of a key."""
+async def _search(req: PageRequest, typed: str, key_filter: str) -> wire.ListRunsRequest:
+    """Return the first search that finds a run: by idempotency key, key, id prefix, or part of an idempotency key."""
+    text = typed.strip()
     exact = [wire.ListRunsRequest(idempotency_key=text, page_size=1)]
+    # The search is merged into the request, where another key would replace that of the filter.
+    keys = [
+        key
+        for key in dict.fromkeys([typed, text] if typed.isprintable() else [text])
+        if key_filter in ("", key)
+    ]
+    exact += [wire.ListRunsRequest(key=key, page_size=1) for key in keys]
     if re.fullmatch("[0-9a-fA-F]{4,26}", text):
         exact.append(wire.ListRunsRequest(id_prefix=text.lower(), page_size=1))
 

@@ -23,6 +23,7 @@ from perdure_server.web.dashboard.page_request import PageRequest, link, redirec
 from perdure_server.web.dashboard.pages import (
     actions,
     bulk,
+    entities,
     fleet,
     front,
     logs,
@@ -64,6 +65,9 @@ class Dashboard:
             ("/runs/{run_id}/stages/{position}", stage.stage, _GET),
             ("/runs/{run_id}/stages/{position}/{part}", stage.payload, _GET),
             ("/runs/{run_id}/{action}", actions.act, _GET_AND_POST),
+            ("/entities", entities.entities, _GET),
+            ("/entity", entities.entity, _GET),
+            ("/entity/state", entities.state, _GET),
             ("/workers", fleet.workers, _GET),
             ("/policies", fleet.policies, _GET),
             ("/schedules", schedules.schedules, _GET),

@@ -9,9 +9,10 @@ import jinja2
 from markupsafe import Markup
 
 from perdure._shared.enums import StageStatus
+from perdure_server.views.masking.masker import REDACTED
 from perdure_server.web.dashboard import formats
 from perdure_server.web.dashboard.drawing import waterfall
-from perdure_server.wording import UNPRINTABLE, counted, duration, shortened, spelled_out
+from perdure_server.wording import UNPRINTABLE, counted, duration, run_title, shortened, spelled_out
 
 
 def _visible(value: Any) -> Any:
@@ -38,6 +39,7 @@ TEMPLATES.filters.update(
     iso=formats.iso,
     number="{:,}".format,
     pretty=formats.pretty_json,
+    run_title=run_title,
     seconds=formats.seconds,
     sentence=formats.sentence,
     settings=formats.settings,
@@ -47,6 +49,8 @@ TEMPLATES.filters.update(
     without_middle=formats.without_middle,
     words=formats.words,
 )
+# A key in which a secret is masked finds nothing, so pages make no link of it.
+TEMPLATES.tests.update(masked=lambda text: REDACTED in text)
 TEMPLATES.globals.update(
     new_request_id=lambda: secrets.token_hex(16),
     stage_statuses=list(StageStatus),

@@ -6,6 +6,7 @@ from perdure._shared.errors import NotFound
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.log_service_pb2 import ListLogsRequest
+from perdure_server.views.runs import related_runs
 from perdure_server.views.runs.stage_page import StageAddress, read_stage_page
 from perdure_server.web.dashboard.drawing.waterfall import Scale
 from perdure_server.web.dashboard.page_request import PageRequest
@@ -19,7 +20,8 @@ _PARTS = {
 
 
 async def stage(req: PageRequest) -> Response:
-    found = await req.view(read_stage_page, StageAddress(req.run_id, req.number("position") or 0))
+    address = StageAddress(req.run_id, req.number("position") or 0)
+    found = await req.view(read_stage_page, address)
     lines = ListLogsRequest(
         run_id=req.run_id, stage=found.stage.name, newest_first=True, page_size=_LINES_SHOWN
     )
@@ -33,6 +35,7 @@ async def stage(req: PageRequest) -> Response:
         run=found.run,
         stage=found.stage,
         stage_page=found,
+        relations=await req.view(related_runs.of_stage, address),
         every_attempt=every_attempt,
         payloads={name: (await _read(req, part)).text for name, part in _PARTS.items()},
         Scale=Scale,
