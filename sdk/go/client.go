@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -14,14 +15,18 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// Client starts and follows runs. It is safe for concurrent use.
+// Client starts and follows runs, and calls entities. It is safe for concurrent use.
 //
 // After a transient error, a call is retried until its context's deadline, or for 30 seconds if there
 // is none. A retried call takes effect only once. [status.Code] gives the code of a server's refusal. A
 // payload that can't be encoded or decoded gives a [*Failure].
 type Client struct {
-	channel *servers
-	service pb.RunServiceClient
+	channel  *servers
+	service  pb.RunServiceClient
+	entities pb.EntityServiceClient
+
+	// pastFirstRelease is set once a server has shown that it is newer than the first release.
+	pastFirstRelease atomic.Bool
 
 	open  context.Context
 	close context.CancelFunc
@@ -34,7 +39,7 @@ func NewClient(connection Connection) (*Client, error) {
 		return nil, err
 	}
 
-	client := &Client{channel: channel, service: pb.NewRunServiceClient(channel)}
+	client := &Client{channel: channel, service: pb.NewRunServiceClient(channel), entities: pb.NewEntityServiceClient(channel)}
 	client.open, client.close = context.WithCancel(context.Background())
 
 	return client, nil
@@ -62,6 +67,19 @@ type Pipeline struct {
 type StartOptions struct {
 	// IdempotencyKey makes a second start with the same key and request return the first run.
 	IdempotencyKey string
+
+	// Key names a thing, such as an account. Of the runs with this name and key, one is under way at a
+	// time. IfOpen, Signal and Debounce need it.
+	Key string
+
+	// IfOpen says what to do if the key has an open run.
+	IfOpen IfOpen
+
+	// Signal goes to the run that is started or used.
+	Signal *StartSignal
+
+	// Debounce collects the key's starts into fewer runs. It does not go with IfOpen, Signal or Delay.
+	Debounce *Debounce
 
 	// Labels classify the run for filters and policies.
 	Labels map[string]string
@@ -100,6 +118,12 @@ func (c *Client) StartPipeline(ctx context.Context, pipeline Pipeline, options *
 		return nil, err
 	}
 
+	if options.usesKey() {
+		if err := c.refuseFirstRelease(ctx, "a start's key"); err != nil {
+			return nil, err
+		}
+	}
+
 	response, err := send(ctx, c, c.service.StartRun, &pb.StartRunRequest{
 		Pipeline:       encoded,
 		IdempotencyKey: options.IdempotencyKey,
@@ -124,9 +148,15 @@ func (p Pipeline) encode(options *StartOptions) (encoded *pb.Pipeline, err error
 		Labels:       options.Labels,
 		Priority:     options.Priority,
 		DelaySeconds: options.Delay.Seconds(),
+		Key:          options.Key,
+		IfOpen:       pb.IfOpen(options.IfOpen),
+		Debounce:     options.Debounce.encode(),
 	}
 
 	if encoded.Stages, err = encodeStages(p.Stages); err != nil {
+		return nil, err
+	}
+	if encoded.Signal, err = options.Signal.encode(); err != nil {
 		return nil, err
 	}
 	if encoded.ValuesJson, err = encodeContext(options.Values); err != nil {

@@ -2,7 +2,7 @@
 //
 // A [Worker] serves the functions that were given to [Handle]. Each gets a context that ends when
 // its attempt should stop, a [Task], and its decoded input. A [Client] starts a handler or a
-// [Pipeline], and returns a [Run].
+// [Pipeline], and returns a [Run]. It also calls an [Entity].
 //
 // Payloads are converted by [encoding/json]. A number that is decoded into an interface is a
 // [encoding/json.Number], so that it keeps every digit.

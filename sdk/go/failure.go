@@ -51,7 +51,7 @@ type Failure struct {
 	// RetryAfter replaces the delay before the retry, unless it is zero.
 	RetryAfter time.Duration
 
-	// Details is stored as JSON, up to 8 KiB.
+	// Details is stored as JSON, up to 8 KiB. In a refusal from [Run.Call], it is nil or a json.RawMessage.
 	Details any
 
 	cause error

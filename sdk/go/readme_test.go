@@ -8,6 +8,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 )
 
 func readmeBlocks(t *testing.T, language string) (blocks []string) {
@@ -50,7 +51,7 @@ func TestTheReadmesProgramsInstallAndRunOutsideTheCheckout(t *testing.T) {
 	t.Parallel()
 
 	examples := readmeBlocks(t, "go")
-	equal(t, len(examples), 2)
+	equal(t, len(examples), 3)
 
 	worker, client := install(t, examples[0]), install(t, examples[1])
 	must(t, worker.Start())
@@ -61,4 +62,26 @@ func TestTheReadmesProgramsInstallAndRunOutsideTheCheckout(t *testing.T) {
 
 	must(t, worker.Process.Signal(syscall.SIGTERM))
 	must(t, worker.Wait())
+}
+
+func TestTheReadmesClientCallsItsPythonWorkflowAndEntity(t *testing.T) {
+	t.Parallel()
+
+	client := install(t, readmeBlocks(t, "go")[2])
+
+	worker := exec.Command("perdure", "worker", "carts:app", "--address", shared.address)
+	worker.Dir, worker.Stderr = t.TempDir(), t.Output()
+	must(t, os.WriteFile(filepath.Join(worker.Dir, "carts.py"), []byte(readmeBlocks(t, "python")[0]), 0o644))
+	must(t, worker.Start())
+	defer worker.Wait()
+	defer worker.Process.Kill()
+
+	// Without a worker, the client would wait for ever.
+	var output strings.Builder
+	client.Stdout = &output
+	must(t, client.Start())
+	defer time.AfterFunc(patience, func() { client.Process.Kill() }).Stop()
+
+	must(t, client.Wait())
+	equal(t, output.String(), "2 1 [tea]\n")
 }

@@ -14,7 +14,8 @@ import (
 type Run struct {
 	ID string
 
-	// Existed is true if an earlier start with the same idempotency key had already created the run.
+	// Existed is true if the request that gave this handle did not create the run: an earlier one had the
+	// same idempotency key or ID, or the start's key had a run to use.
 	Existed bool
 
 	client *Client
@@ -53,25 +54,32 @@ func (r *Run) Result(ctx context.Context, into any) error {
 			return err
 		}
 
-		switch response.Status {
-		case pb.RunStatus_RUN_STATUS_COMPLETED:
-			if into == nil {
-				return nil
-			}
-			return decode("the result", response.OutputJson, into)
-
-		case pb.RunStatus_RUN_STATUS_FAILED:
-			return r.failure(response.FailedStage, response.Error)
-
-		case pb.RunStatus_RUN_STATUS_CANCELLED:
-			return ErrRunCancelled
-
-		case pb.RunStatus_RUN_STATUS_RUNNING, pb.RunStatus_RUN_STATUS_PAUSED, pb.RunStatus_RUN_STATUS_CANCELLING:
-			// The run is still open, so wait again.
-
-		default:
-			return fmt.Errorf("perdure: the run %s has the status %d, which this library does not know; upgrade the library", r.ID, response.Status)
+		if ended, err := r.outcome(response, into); ended {
+			return err
 		}
+	}
+}
+
+// outcome reads the answer to one long poll. It returns false if the run is still open.
+func (r *Run) outcome(response *pb.GetResultResponse, into any) (ended bool, _ error) {
+	switch response.GetStatus() {
+	case pb.RunStatus_RUN_STATUS_COMPLETED:
+		if into == nil {
+			return true, nil
+		}
+		return true, decode("the result", response.OutputJson, into)
+
+	case pb.RunStatus_RUN_STATUS_FAILED:
+		return true, r.failure(response.FailedStage, response.Error)
+
+	case pb.RunStatus_RUN_STATUS_CANCELLED:
+		return true, ErrRunCancelled
+
+	case pb.RunStatus_RUN_STATUS_RUNNING, pb.RunStatus_RUN_STATUS_PAUSED, pb.RunStatus_RUN_STATUS_CANCELLING:
+		return false, nil
+
+	default:
+		return true, fmt.Errorf("perdure: the run %s has the status %d, which this library does not know; upgrade the library", r.ID, response.GetStatus())
 	}
 }
 

@@ -138,7 +138,11 @@ func (s *session) admit(claimed slotCount, tasks []*pb.Task) {
 // execute runs an attempt's handler. The signal that begins a drain often kills the handler's
 // subprocesses too, so an unexpected error during a drain hands the stage back rather than failing it.
 func (s *session) execute(a *attempt) {
+	began := time.Now()
+
 	s.handlers[a.task.Handler].execute(a.ctx, newTask(s, a), func(result *pb.Result, isUnexpected bool) {
+		result.BusySeconds = time.Since(began).Seconds()
+
 		if isUnexpected && a.ctx.Err() == nil && !pause(s.accepting, signalTime) {
 			result = released()
 		}

@@ -3,6 +3,9 @@ package perdure
 import (
 	"context"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	pb "perdure/perdurev1"
 )
 
@@ -21,4 +24,22 @@ func (versionHeaders) RequireTransportSecurity() bool { return false }
 func (c *Client) ServerVersion(ctx context.Context) (string, error) {
 	response, err := send(ctx, c, c.service.GetServerInfo, &pb.GetServerInfoRequest{})
 	return response.GetVersion(), err
+}
+
+// refuseFirstRelease fails if the server is of the first release, which would silently ignore the feature.
+// Every later server refuses what it does not understand, so one answer is enough for the client's life.
+func (c *Client) refuseFirstRelease(ctx context.Context, feature string) error {
+	if c.pastFirstRelease.Load() {
+		return nil
+	}
+
+	_, err := c.ServerVersion(ctx)
+	if status.Code(err) == codes.Unimplemented {
+		return status.Errorf(codes.Unimplemented, "the server is of Perdure's first release, which would ignore %s; upgrade the server first", feature)
+	}
+	if err == nil {
+		c.pastFirstRelease.Store(true)
+	}
+
+	return err
 }
