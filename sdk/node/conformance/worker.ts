@@ -4,6 +4,7 @@ import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { type AttemptCancelled, AwaitApproval, type Context, Failure, handler, Worker } from "perdure";
 import { z } from "zod";
+import { useClient } from "./client.js";
 
 const integer = z.union([z.int(), z.bigint()]);
 const holding = z.object({ folder: z.string(), deaf: z.boolean().nullish() });
@@ -77,6 +78,7 @@ const growInput = z.object({
 });
 
 const handlers = [
+  useClient,
   handler({ name: "echo" }, (input) => input),
   handler({ name: "add", input: z.object({ a: integer, b: integer }) }, ({ a, b }) => BigInt(a) + BigInt(b)),
   handler({ name: "large", input: z.int() }, (length) => "x".repeat(length)),

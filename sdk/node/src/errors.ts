@@ -12,7 +12,7 @@ export class InvalidRequest extends PerdureError {}
 /** There is no such run or stage. */
 export class NotFound extends PerdureError {}
 
-/** The run's state does not allow this, or the idempotency key belongs to another request. */
+/** The run's state does not allow this, the key has an open run, or an id belongs to another request. */
 export class Conflict extends PerdureError {}
 
 /** The key is missing, wrong or revoked, or its role is too weak. */
@@ -21,7 +21,7 @@ export class Unauthorized extends PerdureError {}
 /** The server did not answer before the deadline. The call may still have taken effect. */
 export class Unavailable extends PerdureError {}
 
-/** The run had not ended when the wait timed out. The run itself is not affected. */
+/** The run had not ended, or answered a call, when the wait timed out. The run itself is not affected. */
 export class ResultTimeout extends PerdureError {}
 
 /** A failure as the server recorded it. */
@@ -82,6 +82,7 @@ export interface FailureOptions extends ErrorOptions {
 
 /**
  * Throw this to fail an attempt on purpose. If no retry follows, the handler's writes to the context apply.
+ * `run.call` throws one if the workflow refuses the call.
  */
 export class Failure extends PerdureError {
   readonly code: ErrorCode;

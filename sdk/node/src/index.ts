@@ -1,5 +1,7 @@
 export { Client, type ClientOptions, type Received, type StartOptions } from "./client/client.js";
-export type { ResultOptions, Run, SignalResult } from "./client/run.js";
+export type { Entity, EntityCallOptions } from "./client/entity.js";
+export type { Debounce, KeyOptions } from "./client/keys.js";
+export type { Run, RunCallOptions, SignalResult } from "./client/run.js";
 export type {
   AttemptOutcome,
   AttemptView,
@@ -8,6 +10,7 @@ export type {
   StageStatus,
   StageView,
 } from "./client/views.js";
+export type { ResultOptions } from "./client/wait.js";
 export * from "./errors.js";
 export type { AttemptOptions, Pipeline, Poll, Retry, Stage } from "./pipeline.js";
 export type { Schema } from "./schema.js";

@@ -61,6 +61,11 @@ test("the README's lines install the tarball elsewhere, compile its examples, an
   t.after(() => worker.kill());
   assert.equal(await shell("node start.js"), "Hello, Ada!\n");
 
+  writeFileSync(join(project, "carts.py"), blocks("python")[0] ?? "");
+  const python = new Program("perdure", ["worker", "carts:app"], { cwd: project, env });
+  t.after(() => python.kill());
+  assert.equal(await shell("node visit.js"), "2 1 [ 'tea' ]\n", python.output);
+
   worker.process.kill("SIGTERM");
   assert.deepEqual(await worker.exited, [0, null], worker.output);
 });

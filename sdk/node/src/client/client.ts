@@ -1,6 +1,10 @@
 import { randomUUID } from "node:crypto";
+import { status } from "@grpc/grpc-js";
+import { InvalidRequest } from "../errors.js";
 import * as wire from "../generated/perdure/v1/pipeline.js";
 import {
+  GetCurrentRunRequest,
+  GetCurrentRunResponse,
   GetServerInfoRequest,
   GetServerInfoResponse,
   StartRunRequest,
@@ -8,13 +12,17 @@ import {
 } from "../generated/perdure/v1/run_service.js";
 import { encode } from "../json.js";
 import { handlerName, type Pipeline, stageToWire } from "../pipeline.js";
+import { RpcError } from "../rpc/status.js";
 import { type ConnectionOptions, connectionSettings } from "../settings.js";
 import type { AwaitApproval, Handler } from "../worker/handler.js";
+import { Entity, entityKeys } from "./entity.js";
+import { type KeyOptions, keyOptionsToWire, usesKey } from "./keys.js";
 import { checked, Run } from "./run.js";
-import { RunService } from "./service.js";
+import { Service } from "./service.js";
 
-const START_RUN = ["StartRun", StartRunRequest, StartRunResponse] as const;
-const GET_SERVER_INFO = ["GetServerInfo", GetServerInfoRequest, GetServerInfoResponse] as const;
+const START_RUN = ["RunService/StartRun", StartRunRequest, StartRunResponse] as const;
+const GET_CURRENT_RUN = ["RunService/GetCurrentRun", GetCurrentRunRequest, GetCurrentRunResponse] as const;
+const GET_SERVER_INFO = ["RunService/GetServerInfo", GetServerInfoRequest, GetServerInfoResponse] as const;
 
 /** How a client reaches the server. */
 export interface ClientOptions extends ConnectionOptions {
@@ -23,7 +31,7 @@ export interface ClientOptions extends ConnectionOptions {
 }
 
 /** What a run starts with. */
-export interface StartOptions {
+export interface StartOptions extends KeyOptions {
   /**
    * At most one run has this key. Repeating a start with the same key returns that run, or throws a Conflict
    * if the request differs.
@@ -59,16 +67,23 @@ export type Received<Value> = unknown extends Value
           ? Value
           : null;
 
-/** Starts and reads runs. It connects on first use, and one is enough for a process. */
+/** Starts and reads runs, and calls entities. It connects on first use, and one is enough for a process. */
 export class Client {
-  readonly #service: RunService;
+  readonly #service: Service;
+  #isPastFirstRelease = false;
 
   constructor(options: ClientOptions = {}) {
     const { timeoutSeconds = 30 } = options;
     if (!(timeoutSeconds > 0)) throw new RangeError(`timeoutSeconds must be above 0, not ${timeoutSeconds}.`);
-    this.#service = new RunService(connectionSettings(options), timeoutSeconds);
+    this.#service = new Service(connectionSettings(options), timeoutSeconds);
   }
 
+  /** Adds one item to a debounce window, whose handler gets an array of all the window's items. */
+  start<Item, Output>(
+    handler: Handler<Item[], Output>,
+    input: NoInfer<Item>,
+    options: StartOptions & { debounce: { keep: "all" } },
+  ): Promise<Run<Received<Output>>>;
   /** Starts a run of one stage, named after its handler. */
   start<Input, Output>(
     handler: Handler<Input, Output>,
@@ -87,8 +102,11 @@ export class Client {
     pipeline: Pipeline,
     options: StartOptions = {},
   ): Promise<Run<Output>> {
+    const encoded = checked(() => pipelineToWire(pipeline, options));
+    if (usesKey(options)) await this.#refuseFirstRelease("a start's key");
+
     const { runId, existed } = await this.#service.call(START_RUN, {
-      pipeline: checked(() => pipelineToWire(pipeline, options)),
+      pipeline: encoded,
       idempotencyKey: options.idempotencyKey ?? "",
       traceparent: options.traceparent ?? "",
       tracestate: options.tracestate ?? "",
@@ -102,6 +120,25 @@ export class Client {
     return new Run(this.#service, id, true);
   }
 
+  /** Finds the run with this name and key that is under way or is next, if the key has an open run. */
+  async currentRun<Output = unknown>(
+    name: string | { readonly name: string },
+    key: string,
+  ): Promise<Run<Output> | undefined> {
+    const { runId } = await this.#service.call(GET_CURRENT_RUN, { name: handlerName(name), key });
+    return runId ? this.run(runId) : undefined;
+  }
+
+  /** Returns a handle on the entity with this name and key, without asking the server. */
+  entity<State = unknown>(name: string, key: string): Entity<State> {
+    return new Entity(this.#service, name, key);
+  }
+
+  /** Yields, in order, the keys that have state under this name. It fetches a page at a time. */
+  entityKeys(name: string, { prefix = "" }: { prefix?: string | undefined } = {}): AsyncIterable<string> {
+    return entityKeys(this.#service, name, prefix);
+  }
+
   /** The server's release, such as "0.1.0". The first release's server cannot say, so this then rejects. */
   async serverVersion(): Promise<string> {
     return (await this.#service.call(GET_SERVER_INFO, {})).version;
@@ -110,6 +147,25 @@ export class Client {
   /** Ends the calls in flight, and the connection. */
   close(): void {
     this.#service.close();
+  }
+
+  /**
+   * Throws if the server is of the first release, which would silently ignore the feature. Every later server
+   * refuses what it does not understand, so one answer is enough for the client's life.
+   */
+  async #refuseFirstRelease(feature: string): Promise<void> {
+    if (this.#isPastFirstRelease) return;
+
+    try {
+      await this.serverVersion();
+    } catch (error) {
+      const cause = error instanceof Error && error.cause;
+      if (!(cause instanceof RpcError && cause.code === status.UNIMPLEMENTED)) throw error;
+      throw new InvalidRequest(
+        `The server is of Perdure's first release, which would ignore ${feature}. Upgrade the server first.`,
+      );
+    }
+    this.#isPastFirstRelease = true;
   }
 }
 
@@ -123,6 +179,7 @@ function pipelineToWire({ name, stages, result }: Pipeline, options: StartOption
     secretsJson: encodeEach(options.secrets ?? {}, "secrets"),
     priority: options.priority,
     delaySeconds: options.delaySeconds,
+    ...keyOptionsToWire(options),
   });
 }
 

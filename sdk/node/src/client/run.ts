@@ -1,20 +1,18 @@
 import { randomUUID } from "node:crypto";
-import { Failure, InvalidRequest, PerdureError, ResultTimeout, RunCancelled, RunFailed } from "../errors.js";
-import { RunStatus, RunSummary, StagePart, type StageView } from "../generated/perdure/v1/run.js";
+import { Failure, InvalidRequest, ResultTimeout } from "../errors.js";
+import { RunSummary, StagePart, type StageView } from "../generated/perdure/v1/run.js";
 import * as wire from "../generated/perdure/v1/run_service.js";
 import { decodeOptional, encode } from "../json.js";
-import type { RunService } from "./service.js";
+import { awaitResult } from "./result.js";
+import type { Service } from "./service.js";
 import { enumName, type RunView, recordedError, runView, type Unknown } from "./views.js";
+import { type ResultOptions, Wait } from "./wait.js";
 
-const GET_RESULT = ["GetResult", wire.GetResultRequest, wire.GetResultResponse] as const;
-const GET_RUN = ["GetRun", wire.GetRunRequest, wire.GetRunResponse] as const;
-const READ_STAGE = ["ReadStage", wire.ReadStageRequest, wire.ReadStageResponse] as const;
-const SIGNAL_RUN = ["SignalRun", wire.SignalRunRequest, wire.SignalRunResponse] as const;
-const CANCEL_RUN = ["CancelRun", wire.CancelRunRequest, wire.CancelRunResponse] as const;
-
-const MAX_WAIT_MS = 20_000;
-/** How long past the caller's timeout the server's last answer may take to arrive. */
-const ANSWER_MS = 1000;
+const GET_RUN = ["RunService/GetRun", wire.GetRunRequest, wire.GetRunResponse] as const;
+const READ_STAGE = ["RunService/ReadStage", wire.ReadStageRequest, wire.ReadStageResponse] as const;
+const SIGNAL_RUN = ["RunService/SignalRun", wire.SignalRunRequest, wire.SignalRunResponse] as const;
+const CALL_RUN = ["RunService/CallRun", wire.CallRunRequest, wire.CallRunResponse] as const;
+const CANCEL_RUN = ["RunService/CancelRun", wire.CancelRunRequest, wire.CancelRunResponse] as const;
 
 /**
  * What became of a signal: it was DELIVERED to a waiting stage, BUFFERED until a stage waits for it, or
@@ -22,11 +20,13 @@ const ANSWER_MS = 1000;
  */
 export type SignalResult = "DELIVERED" | "BUFFERED" | "DUPLICATE" | Unknown;
 
-/** When to stop waiting for a result. Neither option affects the run. */
-export interface ResultOptions {
-  /** Default: no limit. */
-  timeoutSeconds?: number;
-  signal?: AbortSignal;
+/** The options of a call to a run. */
+export interface RunCallOptions extends ResultOptions {
+  /**
+   * A later call with the same name and id is not delivered, and gets this call's answer. Default: a random
+   * id.
+   */
+  id?: string | undefined;
 }
 
 /** Calls `build`. If that throws a Failure, as for a payload that can't be encoded, throws InvalidRequest. */
@@ -40,13 +40,14 @@ export function checked<Part>(build: () => Part): Part {
 
 /** A handle on a run. Get one from a Client. */
 export class Run<Output = unknown> {
-  readonly #service: RunService;
+  readonly #service: Service;
 
   constructor(
-    service: RunService,
+    service: Service,
     readonly id: string,
     /**
-     * True if an earlier start with the same idempotency key made this run. Always true from `client.run`.
+     * False only if the request that gave this handle made the run. It did not if an earlier one had the same
+     * idempotency key or id, or if the start's key had a run to use.
      */
     readonly existed: boolean,
   ) {
@@ -57,31 +58,8 @@ export class Run<Output = unknown> {
    * Waits for the run to end, through server restarts. Throws RunFailed or RunCancelled. When the timeout
    * comes, it throws ResultTimeout, or Unavailable if the server is unreachable.
    */
-  async result({ timeoutSeconds = Infinity, signal }: ResultOptions = {}): Promise<Output> {
-    const deadline = performance.now() + timeoutSeconds * 1000;
-
-    do {
-      const leftMs = Math.max(deadline - performance.now(), 0);
-      const waitMs = Math.min(leftMs, MAX_WAIT_MS);
-      const request = { runId: this.id, waitSeconds: waitMs / 1000 };
-      const options = { timeoutMs: leftMs + ANSWER_MS, waitMs, signal };
-      const { status, outputJson, failedStage, error } = await this.#service.call(
-        GET_RESULT,
-        request,
-        options,
-      );
-
-      if (status === RunStatus.COMPLETED) return (decodeOptional(outputJson) ?? null) as Output;
-      if (status === RunStatus.FAILED) throw new RunFailed(this.id, failedStage, recordedError(error));
-      if (status === RunStatus.CANCELLED) throw new RunCancelled(this.id);
-      if (!(status in RunStatus)) {
-        throw new PerdureError(
-          `Run ${this.id} has the status ${status}, which this library does not know. Upgrade the library.`,
-        );
-      }
-    } while (performance.now() < deadline);
-
-    throw new ResultTimeout(`Run ${this.id} had not ended after ${timeoutSeconds} s.`);
+  async result(options: ResultOptions = {}): Promise<Output> {
+    return (await awaitResult(this.#service, this.id, new Wait(options))) as Output;
   }
 
   /** Reads the run and all of its stages. A large run takes several calls, and may change between them. */
@@ -106,6 +84,41 @@ export class Run<Output = unknown> {
     const request = { runId: this.id, name, payloadJson, payloadHints: "", id, requestId: randomUUID() };
     const { result } = await this.#service.call(SIGNAL_RUN, request);
     return enumName<SignalResult>(wire.SignalResult, result);
+  }
+
+  /**
+   * Sends a call, and waits for the workflow's reply, through server restarts. Throws the Failure with which the
+   * workflow refuses it, InvalidRequest if the payload does not fit, or Conflict if the run ends without
+   * answering. A timeout is as in `result`, and leaves the call in the run's inbox. The reply is not checked
+   * against `Reply`.
+   */
+  async call<Reply = unknown>(name: string, payload?: unknown, options: RunCallOptions = {}): Promise<Reply> {
+    const { id = randomUUID() } = options;
+    const payloadJson = checked(() => encode(payload, "payload"));
+    const wait = new Wait(options);
+
+    do {
+      const poll = wait.poll();
+      const request = {
+        runId: this.id,
+        name,
+        payloadJson,
+        payloadHints: "",
+        id,
+        waitSeconds: poll.waitSeconds,
+      };
+      const { replyJson, refusal } = await this.#service.call(CALL_RUN, request, poll.options);
+
+      if (replyJson !== undefined) return (decodeOptional(replyJson) ?? null) as Reply;
+      if (refusal) {
+        const { message, code, retryable, details } = recordedError(refusal);
+        throw new Failure(message, { code, retryable, details });
+      }
+    } while (!wait.isOver);
+
+    throw new ResultTimeout(
+      `Run ${this.id} had not answered the call '${name}', whose id is '${id}', after ${wait.timeoutSeconds} s.`,
+    );
   }
 
   /** Ends the open stages. A workflow may first compensate, unless `force` is set. */

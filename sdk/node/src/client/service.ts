@@ -18,7 +18,7 @@ const ERRORS: Partial<Record<status, typeof PerdureError>> = {
   [status.PERMISSION_DENIED]: Unauthorized,
 };
 
-/** An RPC's name, and the codecs of its messages. */
+/** An RPC's service and name, such as "RunService/GetRun", and the codecs of its messages. */
 export type Method<Request, Response> = readonly [string, MessageFns<Request>, MessageFns<Response>];
 
 /** Overrides the client's settings for one call. */
@@ -29,16 +29,17 @@ export interface CallOptions {
   signal?: AbortSignal | undefined;
 }
 
-/** Calls RunService. A call is retried unchanged until it is answered or its deadline passes. */
-export class RunService {
+/** Makes a client's calls. A call is retried unchanged until it is answered or its deadline passes. */
+export class Service {
+  /** How long a call is retried, unless its options say otherwise. */
+  readonly timeoutMs: number;
   readonly #connection: Connection;
-  readonly #timeoutMs: number;
   readonly #inFlight = new Set<AbortController>();
   #closed = false;
 
   constructor(settings: ConnectionSettings, timeoutSeconds: number) {
     this.#connection = new Connection(settings);
-    this.#timeoutMs = timeoutSeconds * 1000;
+    this.timeoutMs = timeoutSeconds * 1000;
   }
 
   async call<Request, Response>(
@@ -71,13 +72,13 @@ export class RunService {
   }
 
   async #callWithRetries(name: string, request: Uint8Array, options: CallOptions): Promise<Uint8Array> {
-    const { timeoutMs = this.#timeoutMs, waitMs = 0, signal } = options;
+    const { timeoutMs = this.timeoutMs, waitMs = 0, signal } = options;
     const deadline = performance.now() + timeoutMs;
 
     for (let failures = 0; ; failures++) {
       const tryMs = Math.min(deadline - performance.now(), waitMs + TRY_MS);
       try {
-        return await this.#connection.unary(`/perdure.v1.RunService/${name}`, request, tryMs, signal);
+        return await this.#connection.unary(`/perdure.v1.${name}`, request, tryMs, signal);
       } catch (error) {
         signal?.throwIfAborted();
         if (!(error instanceof RpcError)) throw error;

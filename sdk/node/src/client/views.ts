@@ -18,9 +18,19 @@ export type AttemptOutcome = Exclude<keyof typeof wire.AttemptOutcome, "UNSPECIF
 export interface RunView {
   id: string;
   name: string;
+  /** The key that the run was started with, or that of its entity. Empty if it has none. */
+  key: string;
+  /** If the run is a call of an entity: the method's name. `name` is then the entity's name. */
+  method: string;
   status: RunStatus;
   /** Why an open run has not ended, in one sentence. */
   waitingOn: string;
+  /** The run is stored, but waits for its turn to begin. */
+  waitingForTurn: boolean;
+  /** If the run waits for its key: the id of the run that has the key. */
+  waitingBehind: string;
+  /** The id of the run that got the signals which were sent with a start, and which this run left unread. */
+  successor: string;
   labels: Record<string, string>;
   values: Record<string, unknown>;
   /** By name, in order of creation. */
@@ -75,8 +85,13 @@ export function runView(
   return {
     id: run.id,
     name: run.name,
+    key: run.key,
+    method: run.method,
     status: enumName<RunStatus>(wire.RunStatus, run.status),
     waitingOn: run.waitingOn,
+    waitingForTurn: run.waitingForTurn,
+    waitingBehind: run.waitingBehind,
+    successor: run.successor,
     labels: Object.fromEntries(run.labels),
     values: Object.fromEntries([...values].map(([key, json]) => [key, decode(json)])),
     stages: new Map(stages.map((stage) => [stage.name, stageView(stage)])),

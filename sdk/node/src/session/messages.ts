@@ -19,7 +19,7 @@ export interface SessionSettings {
 }
 
 /** How a handler ended. */
-export type Outcome = Pick<Partial<Result>, "success" | "failure" | "patch"> & {
+export type Outcome = Pick<Partial<Result>, "success" | "failure" | "patch" | "busySeconds"> & {
   /** The handler threw something other than a Failure. */
   isUnexpected?: boolean;
 };

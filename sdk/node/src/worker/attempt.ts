@@ -56,11 +56,13 @@ export class Attempt {
 
   /** Runs the handler, and sends its outcome to the session's thread. */
   async run(handler: Handler): Promise<void> {
+    const beganAt = performance.now();
     const outcome = await new Promise<Outcome>((resolve) => {
       this.#interrupt = resolve;
       void this.#outcomeOf(handler).then(resolve);
     });
     this.#interrupt = undefined;
+    outcome.busySeconds = (performance.now() - beganAt) / 1000;
 
     if (outcome.isUnexpected) {
       // If a drain is about to begin, the session must learn of it before this outcome. Node handles signals
