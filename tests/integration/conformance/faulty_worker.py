@@ -2,6 +2,7 @@
 
 import sys
 
+from perdure import Run
 from perdure._context.cancellation import CancellationToken
 from perdure._context.values import Values
 from perdure._worker.attempt import Attempt
@@ -24,11 +25,16 @@ def finish_without_output(attempt, result, finish=Attempt.finish):
     finish(attempt, result)
 
 
+def call_without_id(run, name, payload, *, id, timeout, call=Run.call):
+    return call(run, name, payload, timeout=timeout)
+
+
 FAULTS = {
     "drops-outputs": [(Attempt, "finish", finish_without_output)],
     "skips-renewal": [(Renewer, "_send", do_nothing)],
     "ignores-cancel": [(Attempt, "interrupt", do_nothing)],
     "rewrites-context": [(Values, "_changed_in_place", lambda *_: True)],
+    "forgets-call-ids": [(Run, "call", call_without_id)],
     "keeps-a-void-result": [
         (Attempt, "finish", finish_regardless),
         (CancellationToken, "_listen", do_nothing),

@@ -7,6 +7,7 @@ import pytest
 from lib.conformance.cli import CHECKS
 from lib.environment import ROOT
 from lib.languages import LANGUAGES, conformance_worker, missing_program
+from lib.processes import PERDURE
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -33,6 +34,7 @@ def test_the_worker_of_each_language_passes(language):
         ("ignores-cancel", "cancel", "the cancellation to reach attempt 1"),
         ("rewrites-context", "untouched-context", "'by': 'the start'"),
         ("keeps-a-void-result", "lease-loss", "the attempt that counted"),
+        ("forgets-call-ids", "client-calls", "the replies"),
     ],
 )
 def test_a_worker_that_breaks_one_duty_fails_that_check(fault, check, complaint):
@@ -50,6 +52,13 @@ def test_an_output_of_the_wrong_type_fails_its_check_and_the_suite_goes_on():
     )
 
     assert finished.stderr.strip() == "2 of 3 checks failed: identity,large-payloads"
+
+
+def test_a_worker_without_a_client_skips_the_checks_of_one():
+    finished = conformance("--only", "client-calls", *PERDURE, "worker", "lib.conformance.counterpart:app")
+
+    assert finished.returncode == 0
+    assert finished.stdout.endswith("No check failed. 1 of 1 were skipped: client-calls\n")
 
 
 def test_a_program_that_is_no_worker_is_told_so_with_its_output():

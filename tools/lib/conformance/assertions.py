@@ -20,6 +20,10 @@ class CheckFailed(Exception):
     """The worker did not do what the protocol requires."""
 
 
+class CheckSkipped(Exception):
+    """The check concerns something optional, which the worker does not have."""
+
+
 def expect(found: object, wanted: object, what: str) -> None:
     if found != wanted:
         raise CheckFailed(f"{what}: expected {_short.repr(wanted)}, but found {_short.repr(found)}")

@@ -7,18 +7,29 @@ import sys
 import textwrap
 import time
 from collections.abc import Callable
+from typing import Literal
 
-from lib.conformance.assertions import CheckFailed
-from lib.conformance.checks import adding_stages, connections, leases, lifetime, results, run_data
+from lib.conformance.assertions import CheckFailed, CheckSkipped
+from lib.conformance.checks import (
+    adding_stages,
+    clients,
+    connections,
+    keyed_runs,
+    leases,
+    lifetime,
+    results,
+    run_data,
+)
 from lib.conformance.harness import HarnessPool, NoWorker
 from lib.processes import interruptible
 from perdure import PerdureError
 
 Check = Callable[[HarnessPool], None]
+Verdict = Literal["ok", "FAIL", "skip"]
 
 CHECKS: dict[str, Check] = {
     name.replace("_", "-"): function
-    for module in (results, run_data, adding_stages, leases, lifetime, connections)
+    for module in (results, run_data, adding_stages, keyed_runs, leases, lifetime, connections, clients)
     for name, function in vars(module).items()
     if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_")
 }
@@ -34,28 +45,35 @@ def main() -> None:
 
     try:
         with interruptible(), HarnessPool(arguments.command) as pool:
-            failed = [name for name in arguments.only if not _passes(name, pool)]
+            verdicts = [(name, _run_check(name, pool)) for name in arguments.only]
     except NoWorker as error:
         sys.exit(str(error))
 
+    failed = [name for name, verdict in verdicts if verdict == "FAIL"]
+    skipped = [name for name, verdict in verdicts if verdict == "skip"]
     if failed:
-        sys.exit(f"\n{len(failed)} of {len(arguments.only)} checks failed: {','.join(failed)}")
-    print(f"\nAll {len(arguments.only)} checks passed.")
+        sys.exit(f"\n{len(failed)} of {len(verdicts)} checks failed: {','.join(failed)}")
+    if skipped:
+        print(f"\nNo check failed. {len(skipped)} of {len(verdicts)} were skipped: {','.join(skipped)}")
+    else:
+        print(f"\nAll {len(verdicts)} checks passed.")
 
 
-def _passes(name: str, pool: HarnessPool) -> bool:
-    began, problem = time.monotonic(), ""
+def _run_check(name: str, pool: HarnessPool) -> Verdict:
+    verdict: Verdict = "ok"
+    began, remark = time.monotonic(), ""
     try:
         CHECKS[name](pool)
+    except CheckSkipped as reason:
+        verdict, remark = "skip", str(reason)
     except (CheckFailed, PerdureError, TimeoutError) as error:
         output = pool.worker_output()[-_OUTPUT_SHOWN:].strip()
-        problem = f"{error}\nThe worker printed:\n{output}" if output else str(error)
+        verdict, remark = "FAIL", f"{error}\nThe worker printed:\n{output}" if output else str(error)
 
-    verdict, seconds = "FAIL" if problem else "ok", time.monotonic() - began
-    print(f"{verdict:<6}{name:<{_NAME_WIDTH}}{seconds:4.1f} s  {CHECKS[name].__doc__}")
-    print(textwrap.indent(problem, " " * 6), end="\n" if problem else "", flush=True)
-    pool.clean_up(discard_shared=bool(problem))
-    return not problem
+    print(f"{verdict:<6}{name:<{_NAME_WIDTH}}{time.monotonic() - began:4.1f} s  {CHECKS[name].__doc__}")
+    print(textwrap.indent(remark, " " * 6), end="\n" if remark else "", flush=True)
+    pool.clean_up(discard_shared=verdict == "FAIL")
+    return verdict
 
 
 def _parse_arguments() -> argparse.Namespace:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from lib.conformance.assertions import WAIT_SECONDS, eventually
-from lib.processes import Process, Server, wait_until
+from lib.environment import ROOT
+from lib.processes import Process, Server, Worker, wait_until
 from lib.proxy import Proxy
 from perdure import Client, Pipeline, Run
 
@@ -69,6 +70,7 @@ class Harness(ExitStack):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="perdure-conformance-")))
         self.db = f"sqlite:///{self.folder}/perdure.db"
         self.worker: Process | None = None
+        self._counterpart: Worker | None = None
 
     def serve(self, *flags: object, **access: Any) -> None:
         self.server = self.enter_context(Server(self.db, "--http", "off", *flags))
@@ -95,6 +97,12 @@ class Harness(ExitStack):
         if not worker.alive:
             raise NoWorker(f"The worker exited with {worker.wait()}. It printed:\n{worker.output}")
         return worker
+
+    def start_counterpart(self) -> None:
+        """Start the Python worker whose workflow and entity a client calls, unless it is running."""
+        if self._counterpart is None:
+            worker = Worker("lib.conformance.counterpart:app", self.server.address, cwd=ROOT / "tools")
+            self._counterpart = self.enter_context(worker)
 
     def run(
         self, handler: str, input: Any = None, values: Mapping[str, Any] | None = None, **options: Any

@@ -7,9 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from lib.conformance.python_client import use_client
 from perdure import App, AwaitApproval, Context, Failure, Retry, Stage
 
 app = App()
+app.handler(name="client")(use_client)
 
 
 class Terms(BaseModel):
