@@ -98,7 +98,7 @@ def for_stage(reader: ViewReader, run: Run, stage: Stage, condition: Condition) 
 
 
 def rerun_refusal(reader: ViewReader, run: Run) -> str | None:
-    """If the run is an ended call of an entity that can't be rerun or reopened by a skip, return the reason."""
+    """If the run is an ended call of an entity that can't be rerun, return the reason."""
     if run.entity_call is not None and run.status.is_terminal:
         try:
             entities.check_rerun(reader, run, run.entity_call)
