@@ -44,7 +44,7 @@ def node_sdk() -> Path:
     A needless build could break another test that is loading the SDK.
     """
     built = _NODE_SDK / "conformance" / "worker.js"
-    sources = [*(ROOT / "proto").rglob("*.proto"), *_NODE_SDK.glob("*.json"), built.with_suffix(".ts")]
+    sources = [*(ROOT / "proto").rglob("*.proto"), *_NODE_SDK.glob("*.json"), *built.parent.glob("*.ts")]
     sources += (_NODE_SDK / "src").rglob("*.ts")
 
     with _build_lock():

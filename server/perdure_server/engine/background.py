@@ -29,7 +29,7 @@ class BackgroundWork:
         self._enforcer = PolicyEnforcer()
         self._timers = Timers()
         self._scheduler = Scheduler()
-        self._follow_ups = FollowUps()
+        self.follow_ups = FollowUps()
         self.dispatcher = Dispatcher(self._enforcer)
         self._needs_cleanup = True
 
@@ -40,7 +40,7 @@ class BackgroundWork:
         return min(
             self._timers.next_due,
             self._scheduler.next_due,
-            self._follow_ups.next_due,
+            self.follow_ups.next_due,
             self._enforcer.next_due,
         )
 
@@ -55,7 +55,7 @@ class BackgroundWork:
         txn.reset_budget()
         self._scheduler.tick(txn)
         txn.reset_budget()
-        self._follow_ups.do(txn, excluded)
+        self.follow_ups.do(txn, excluded)
         self._enforcer.begin(txn, with_due=True)
         txn.reset_budget()
         self.dispatcher.dispatch(txn, from_reports, excluded)
@@ -71,7 +71,7 @@ class BackgroundWork:
         self._enforcer.finish(txn)
         txn.write()
         self._timers.note_set(txn)
-        self._follow_ups.note_left(txn)
+        self.follow_ups.note_left(txn)
         self._scheduler.note_changes(txn, ticked=has_run)
         self.dispatcher.note_ready(txn)
 
@@ -93,7 +93,7 @@ class BackgroundWork:
 
         self._timers.next_due = min(self._timers.next_due, remote.due)
         self._enforcer.note_due(remote.due)
-        self._follow_ups.next_due = min(self._follow_ups.next_due, remote.due)
+        self.follow_ups.next_due = min(self.follow_ups.next_due, remote.due)
         if remote.schedules_changed:
             self._scheduler.invalidate()
 
@@ -107,6 +107,6 @@ class BackgroundWork:
         self._needs_cleanup = True
         self.dispatcher.invalidate()
         self._timers.invalidate()
-        self._follow_ups.invalidate()
+        self.follow_ups.invalidate()
         self._scheduler.invalidate()
         self._enforcer.invalidate()

@@ -34,6 +34,7 @@ from perdure_server.engine.cluster.rechecks import PendingRechecks
 from perdure_server.engine.command_queue import CommandQueue
 from perdure_server.engine.commands.base import Command, Withdraw
 from perdure_server.engine.commands.worker_commands import Lease
+from perdure_server.engine.coordination.follow_ups import FollowUpPart
 from perdure_server.engine.database_health import DatabaseHealth
 from perdure_server.engine.excluded_runs import ExcludedRuns
 from perdure_server.engine.lock_retry import LockRetries
@@ -373,7 +374,10 @@ class Engine:
         assert part is not None
         dirty = {*txn.ctx.changes.runs, *part.run_ids}
         self._cache.put_back((run for run in txn.runs.values() if run.id not in dirty), now)
-        self.operations.add(part, 0, now)
+        if isinstance(part, FollowUpPart):
+            self._background.follow_ups.note_overrun(part)
+        else:
+            self.operations.add(part, 0, now)
         self._paused_until = -inf
 
     def _stop_waiting(self, command: Command[Any]) -> bool:

@@ -19,7 +19,7 @@ from perdure import (
     Stage,
     workflow,
 )
-from tests.support.cluster import outcomes, stage_when
+from tests.support.cluster import execute, outcomes, stage_when
 from tests.support.timed import START
 
 
@@ -60,7 +60,8 @@ def test_a_policy_comes_back_as_it_was_put(policies):
     )
     policies.put(policy)
 
-    assert vars(policies.get("partner")) == vars(policy) | {"held": 0, "running": 0, "breaker_open": False}
+    idle = {"held": 0, "running": 0, "breaker_open": False, "runs_under_way": 0, "runs_waiting": 0}
+    assert vars(policies.get("partner")) == vars(policy) | idle
     policies.delete("partner")
     assert policies.list() == []
     with pytest.raises(NotFound, match="no policy 'partner'"):
@@ -306,3 +307,15 @@ def test_a_policy_that_is_narrowed_releases_the_stages_that_it_no_longer_holds(t
 
     timed.client.policies.put(Policy("limit", rate=Rate(1, per=3600), **narrowed))
     assert sorted(task.stage for task in timed.raw.lease_all()) == ["ada", "bob", "cy"]
+
+
+def test_a_slot_that_a_crash_has_leaked_is_freed_even_if_the_limiter_is_never_idle(timed, db):
+    timed.client.policies.put(Policy("two", handler="echo", concurrency=2))
+    timed.start("echo")
+    execute(db, """UPDATE perdure_limiters SET state = replace(state, '[[],{}', '[[],{"gone.0.1":false}')""")
+    assert timed.client.policies.get("two").running == 1
+
+    for _ in range(8):
+        timed.advance(10)
+        timed.start("echo")
+    assert timed.client.policies.get("two").running == 0

@@ -10,6 +10,8 @@ from pydantic import BaseModel
 
 from perdure import Context, Debounce, Pipeline, workflow
 from perdure._shared import limits
+from perdure_server.engine import engine
+from perdure_server.engine.bounds import Bounds
 from tests.support.timed import START
 
 
@@ -121,6 +123,16 @@ def test_a_start_with_other_stages_opens_the_next_window(timed, note, events):
     two = Pipeline("p").stage("first", note, "two").stage("second", note, "three")
     results([timed.start(each, key="k", debounce=Debounce(10)) for each in (one, two)])
     assert events == ["one", "two", "three"]
+
+
+@pytest.mark.parametrize("size", [5_000, 20_000])
+def test_a_window_begins_when_its_key_is_freed_whatever_its_begin_costs(timed, index, monkeypatch, size):
+    monkeypatch.setattr(engine, "Bounds", lambda: Bounds(part=60_000))
+    timed.restart(after=0)
+    timed.start(index, "first", key="k")
+    inputs = [f"{number}" * size for number in range(10)]
+    runs = start_each(timed, index, Debounce(1, keep="all"), inputs)
+    assert results(runs) == [[100, inputs]]
 
 
 def test_a_cancelled_window_shows_its_inputs_and_can_be_rerun(timed, index):

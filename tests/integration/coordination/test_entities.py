@@ -183,6 +183,28 @@ def test_a_failed_call_can_be_rerun_only_until_a_later_one_has_begun(timed, Acco
     assert account.state().notes == ["first"]
 
 
+def test_a_call_that_is_rerun_while_it_compensates_for_a_skip_still_commits_the_state(timed):
+    @timed.app.entity
+    class Counter(BaseModel):
+        count: int = 0
+
+        async def bump(self) -> int:
+            try:
+                await asyncio.sleep(5)
+            except asyncio.CancelledError:
+                await asyncio.sleep(10)
+                raise
+            self.count += 1
+            return self.count
+
+    counter = timed.client.entity(Counter, "a")
+    first, behind = counter.send(Counter.bump), counter.send(Counter.bump)
+    timed.advance(1)
+    first.skip("Counter.bump")
+    first.rerun("Counter.bump")
+    assert (first.result(10), behind.result(10), counter.state().count) == (1, 2, 2)
+
+
 def test_delete_takes_its_turn_and_a_later_call_starts_afresh(timed, Account):
     account = timed.client.entity(Account, "a")
     account.send(Account.note, "before")

@@ -138,7 +138,7 @@ def apply_policy_change(run: Run, store: CoordinationStore, ctx: DecisionContext
     if run.status.is_terminal:
         return
     if run.admission is None:
-        run.admission, run.is_waiting = Admission(), run.starts_at > max(ctx.now, run.created_at)
+        run.admission, run.is_waiting = Admission(), _is_still_delayed(run, ctx)
     ctx.follow_up(run)
     update(run, run.admission, store, ctx)
     if run.queue is not None:
@@ -150,6 +150,15 @@ def require_followed_up(run: Run) -> None:
     """Put off a rerun or a deletion of an ended run until the run has left its queues and told its watchers."""
     if run.status.is_terminal and run.follow_up_at is not None:
         raise NotYet
+
+
+def _is_still_delayed(run: Run, ctx: DecisionContext) -> bool:
+    """Return whether the run waits out its delay. The time alone does not tell, since the clock can go back."""
+    return run.starts_at > max(ctx.now, run.created_at) and all(
+        stage.status is StageStatus.PENDING
+        or (stage.status is StageStatus.SLEEPING and stage.due_at == run.starts_at)
+        for stage in run.stages.values()
+    )
 
 
 def _has_free_slot(queue: AdmissionQueue, ctx: DecisionContext) -> bool:

@@ -49,7 +49,7 @@ def advance(run: Run, changed: Iterable[Stage], ctx: DecisionContext) -> None:
     """Apply everything that follows from these stages having been added, changed or ended.
 
     This begins the stages that are no longer blocked, propagates failure and settling, writes entries in workflows'
-    histories, and ends the run if no stage is still open.
+    histories, and ends the run if no stage is still open and no rerun is pending.
     """
     unreviewed = deque([*changed, *taken_signals.deliver_returned(run, ctx)])
     while unreviewed:
@@ -75,7 +75,7 @@ def advance(run: Run, changed: Iterable[Stage], ctx: DecisionContext) -> None:
             for stage in unstopped:
                 transitions.mark_handler_stopped(run, stage, ctx)
             advance(run, unstopped, ctx)
-        else:
+        elif run.pending_rerun is None:
             _end_run(run, ctx)
 
 

@@ -46,6 +46,8 @@ class Limiter:
     # The attempts in `leases` that have ended while their handlers still run, each with its handler and its lease's
     # expiry.
     stopping: dict[str, tuple[str, float]] = field(default_factory=dict)
+    # When `leases` was last known to be right: at an audit, or when it was empty.
+    audited_at: float = 0.0
 
     def capacity(self, policy: Policy | None, now: float) -> float:
         """Return how many more attempts may start now. This also forgets the starts that are older than `rate.per`."""
@@ -86,6 +88,8 @@ class Limiter:
     def enter(self, policy: Policy, attempt_name: str, now: float) -> None:
         """Count an attempt that is starting."""
         is_probe = self.failures > 0 and self.is_tripped(policy)
+        if not self.leases:
+            self.audited_at = now
         if policy.concurrency is not None or is_probe:
             self.leases[attempt_name] = is_probe
 
@@ -121,7 +125,8 @@ class Limiter:
         if policy is None:
             return None
 
-        times = [now + _AUDIT_SECONDS] if self.leases else []
+        audit_at = max(min(self.audited_at, now) + _AUDIT_SECONDS, now + _MIN_CHECK_SECONDS)
+        times = [audit_at] if self.leases else []
         times += [max(until, now + _MIN_CHECK_SECONDS) for _, until in self.stopping.values()]
         if policy.rate is not None and self.starts:
             times.append(self.starts[0 if self.held_handlers else -1][0] + policy.rate.per)

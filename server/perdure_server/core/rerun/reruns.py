@@ -75,6 +75,8 @@ def finish_pending_rerun(run: Run, ctx: DecisionContext) -> None:
         # restart.
         if any(map(_awaits_rerun, run.stages.values())):
             _restart_stopped(run, ctx)
+        else:
+            progress.advance(run, [], ctx)
 
 
 def refuse_while_rerun_is_pending(run: Run) -> None:

@@ -26,17 +26,17 @@ from perdure_server.store.queries import coordination
 _RUNS_PER_TRANSACTION = _QUEUES_PER_TRANSACTION = 500
 
 
-class _RunPart(Part):
+class FollowUpPart(Part):
     """A step of a follow-up that may become a large operation. Its rule checks that it still applies."""
 
     def __init__(
         self, run: Run, rule: Callable[[Run, Store, DecisionContext], None], cost: int, other_id: str = ""
     ) -> None:
         self.app, self.run_ids = run.app, [run.id] if other_id in ("", run.id) else [run.id, other_id]
-        self._rule, self._cost = rule, cost
+        self._rule, self.expected_cost = rule, cost
 
     def cost(self, txn: Transaction) -> int:
-        return self._cost
+        return self.expected_cost
 
     def decide(self, txn: Transaction) -> None:
         if run := txn.find(self.app, self.run_ids[0]):
@@ -47,16 +47,27 @@ class FollowUps:
     def __init__(self) -> None:
         # No follow-up or queue that this server knows of is due before this time.
         self.next_due = -inf
+        # The runs whose follow-ups were interrupted for costing too much, since the last pass that went through.
+        self._too_costly: set[str] = set()
 
     def invalidate(self) -> None:
         self.next_due = -inf
+
+    def note_overrun(self, part: FollowUpPart) -> None:
+        """Have the next pass treat the part as a large operation from the start.
+
+        The interrupted part can't become one at once. It may rest on what its own transaction did before the rollback,
+        such as giving the run a slot.
+        """
+        self._too_costly.add(part.run_ids[0])
 
     def do(self, txn: Transaction, excluded: list[str]) -> None:
         """Do what is due, except for the `excluded` runs."""
         if txn.ctx.now >= self.next_due:
             self._load_due(txn, excluded)
         if txn.ctx.changes.follow_ups or txn.queues.taken:
-            _Pass(txn, excluded).run()
+            _Pass(txn, excluded, self._too_costly).run()
+        self._too_costly.clear()
 
     def note_left(self, txn: Transaction) -> None:
         """Bring `next_due` forward to the earliest work that the transaction leaves. Call this after its writes."""
@@ -86,8 +97,9 @@ class FollowUps:
 class _Pass:
     """The follow-ups of one transaction. They go in rounds, since one can make others due."""
 
-    def __init__(self, txn: Transaction, excluded: list[str]) -> None:
+    def __init__(self, txn: Transaction, excluded: list[str], too_costly: set[str]) -> None:
         self._txn, self._ctx = txn, txn.ctx
+        self._too_costly = too_costly
         self._store = Store(txn, set(excluded), txn.ctx.changes.cost + txn.bounds.transaction)
         self._stuck_queues: set[QueueKey] = set()
 
@@ -156,15 +168,16 @@ class _Pass:
         record = run.admission
         assert record is not None
         if record.is_replaced:
-            self._decide(_RunPart(run, admission.cancel_if_replaced, run.open_count * STAGE_COST))
+            self._decide(FollowUpPart(run, admission.cancel_if_replaced, run.open_count * STAGE_COST))
         if run.status.is_terminal and run.window is not None:
-            self._decide(_RunPart(run, debounce.close, run.window.json_size))
+            self._decide(FollowUpPart(run, debounce.close, run.window.json_size))
         if record.needs_successor:
-            self._decide(_RunPart(run, successors.start, run.size))
+            self._decide(FollowUpPart(run, successors.start, run.size))
 
         admission.update(run, record, self._store, self._ctx)
         if admission.may_begin(run, self._ctx):
-            self._decide(_RunPart(run, admission.begin, run.open_count * STAGE_COST))
+            window_size = run.window.json_size if run.window else 0
+            self._decide(FollowUpPart(run, admission.begin, run.open_count * STAGE_COST + window_size))
 
     def _send(self, run: Run, stage: Stage) -> None:
         """Send a step's request. The part names what else it changes, for a large operation to reserve."""
@@ -182,11 +195,13 @@ class _Pass:
             if holder := store.run(run.app, other_id):
                 admission.require_followed_up(holder)
 
-        part = _RunPart(run, partial(_send_at, stage.position), cost, other_id)
+        part = FollowUpPart(run, partial(_send_at, stage.position), cost, other_id)
         part.queue_key = queue_key
         self._decide(part)
 
-    def _decide(self, part: Part) -> None:
+    def _decide(self, part: FollowUpPart) -> None:
+        if part.run_ids[0] in self._too_costly:
+            part.expected_cost = self._txn.bounds.overrun
         if self._txn.decide(part) is not Outcome.DECIDED:
             raise NotYet
 

@@ -48,7 +48,7 @@ class PreparedOperation:
         """Decide the part. `busy_until` maps each run's id to that column's value before the run was marked busy."""
         self._database = database
         self.refusal: PerdureError | None = None
-        # The part could not be decided yet, so nothing is to be committed.
+        # The part could not be decided yet, or the decision is known to be out of date, so nothing is to be committed.
         self.is_blocked = False
         # Set by `encode`: the writes of the committing transaction. Each tuple is one call of `bulk.write`.
         self.commit_writes: list[tuple[bulk.Write, ...]] = []
@@ -103,14 +103,18 @@ class PreparedOperation:
         """Yield the writes of copied payloads, reading about `max_bytes` of the originals at a time.
 
         These reads use later database snapshots than the decision did. That is safe: a change to an original changes
-        its run's version, and the commit is then refused.
+        its run's version, and the commit is then refused. So it is if an original is gone.
         """
         group: dict[PayloadKey, Copy] = {}
         bytes_left, wanted = max_bytes, self.txn.ctx.changes.copies
         for number, (key, copy) in enumerate(wanted.items(), 1):
             group[key], bytes_left = copy, bytes_left - copy.size - 1_024
             if bytes_left <= 0 or number == len(wanted):
-                with self._database.reading() as connection:
-                    found = payload_reads.copies(connection, group)
+                try:
+                    with self._database.reading() as connection:
+                        found = payload_reads.copies(connection, group)
+                except KeyError:
+                    self.is_blocked = True
+                    return
                 yield writes.of_payloads(found)
                 group, bytes_left = {}, max_bytes

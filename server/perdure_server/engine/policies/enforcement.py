@@ -325,6 +325,7 @@ def _audit(txn: Transaction, due: Collection[Limiter]) -> None:
     runs |= txn.runs
     for limiter in due:
         leases, limiter.leases, limiter.stopping = limiter.leases, {}, {}
+        limiter.audited_at = txn.ctx.now
         for each, is_probe in leases.items():
             run = runs.get(ended[each][0]) if each in ended else None
             if run is not None and (until := concurrency_slots.expires_at(run, each, txn.ctx)):

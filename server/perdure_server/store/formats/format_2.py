@@ -56,7 +56,16 @@ STEP = (
 )  # fmt: skip
 FIRST_ATTEMPT = ("worker_id", "ready_at", "started_at", "ended_at", "outcome", "result_digest", "tag")
 APPROVAL = ("message", "decision")
-LIMITER = ("held_handlers", "leases", "starts", "start_count", "failures", "failed_at", "stopping")
+LIMITER = (
+    "held_handlers",
+    "leases",
+    "starts",
+    "start_count",
+    "failures",
+    "failed_at",
+    "stopping",
+    "audited_at",
+)
 
 
 def run_fields(state: list[Any]) -> Fields:
