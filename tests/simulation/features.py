@@ -2,7 +2,7 @@
 
 from random import Random
 
-FEATURES = [
+_COMMON = [
     "approvals",
     "polls",
     "reruns",
@@ -16,6 +16,9 @@ FEATURES = [
     "pieces",
     "local_steps",
 ]
+# These features add many runs, so only every eighth seed has any of them. See coordination/.
+COORDINATION = ["entities", "keys", "start_signals", "debounce", "open_runs", "calls"]
+FEATURES = [*_COMMON, *COORDINATION, "retention"]
 
 
 def choose(seed):
@@ -26,4 +29,16 @@ def choose(seed):
     """
     random = Random(f"features of {seed}")
     share = random.choice([0.15, 0.35, 0.35, 0.7])
-    return [feature for feature in FEATURES if random.random() < (0.6 if feature == "local_steps" else share)]
+    chosen = [each for each in _COMMON if random.random() < (0.6 if each == "local_steps" else share)]
+    if seed % 8 == 3:
+        chosen += random.sample(COORDINATION, 2) + ["retention"] * (random.random() < 0.3)
+    return chosen
+
+
+def coordinates(chosen):
+    return any(each in COORDINATION for each in chosen)
+
+
+def has_retention(chosen):
+    """Retention also deletes a schedule's past ticks, which the checks of schedules need."""
+    return "retention" in chosen and "schedules" not in chosen

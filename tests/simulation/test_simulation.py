@@ -48,25 +48,48 @@ REQUIRED_EVENTS = [
     "predictions discarded",
     "lost turns counted as a step's attempt",
 ]
+# Few seeds of a batch have each feature of coordination, so these are required only of the long batch.
+COORDINATION_EVENTS = [
+    "transfers that ended as paid",
+    "transfers that ended as deadlock",
+    "transfers that kept the total",
+    "repeated ids of starts and calls",
+    "runs that waited for their key",
+    "starts refused for an open run",
+    "starts that used a run",
+    "runs replaced",
+    "messages passed to a successor",
+    "starts that joined a window",
+    "open_runs limits reached",
+    "calls answered as REPLIED",
+    "calls answered as REFUSED",
+    "calls answered as INVALID",
+    "calls answered as CONTINUED",
+    "calls answered as RUN_ENDED",
+    "requests between runs",
+    "runs deleted by retention",
+]
 # These seeds reach a wait that times out after a rollback, and a step that is cancelled during the grace period
 # after an outage.
 RARE = [3102, 3276, 3636, 6028]
 
 
 @pytest.mark.parametrize(
-    "seeds",
+    ("seeds", "required"),
     [
-        pytest.param(range(50), id="quick"),
-        pytest.param(range(50, 550), id="long", marks=pytest.mark.slow),
+        pytest.param(range(50), REQUIRED_EVENTS, id="quick"),
+        pytest.param(
+            range(50, 550), REQUIRED_EVENTS + COORDINATION_EVENTS, id="long", marks=pytest.mark.slow
+        ),
     ],
 )
-def test_the_promises_hold_under_faults(seeds):
+def test_the_promises_hold_under_faults(seeds, required):
     batch = Batch()
     for seed in seeds:
         batch.play(seed)
 
     assert [kind for kind in [*KINDS, "restore", "failover"] if not batch.faults[kind]] == []
-    assert [event for event in REQUIRED_EVENTS if not batch.tally[event]] == []
+    assert [event for event in required if not batch.tally[event]] == []
 
 
 def test_the_promises_hold_on_rare_paths():

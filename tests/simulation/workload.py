@@ -10,12 +10,14 @@ from perdure.v1 import schedule_service_pb2 as schedule_wire
 from perdure.v1 import worker_service_pb2 as wire
 from perdure.v1.pipeline_pb2 import Approval, Pipeline, Stage
 from perdure.v1.policy_service_pb2 import Policy
+from tests.simulation.coordination import programs as coordination
 from tests.support import programs
 
 APP = "app"
 SIGNAL = "s"
 # The steps of the workflows call the handler "h".
 HANDLERS = ["h", "flaky"]
+WORKFLOWS = {"interpret": programs.interpret, **coordination.HANDLERS}
 POLICY_NAMES = ["overall", "tenants", "handler", "rate", "breaker"]
 
 _FAILURE_CHANCES = {"h": 0.1, "flaky": 0.55}

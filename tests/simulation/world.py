@@ -22,6 +22,7 @@ from tests.simulation.actors.worker import Worker
 from tests.simulation.checks.large_operations import Pieces
 from tests.simulation.checks.runner import Checks
 from tests.simulation.checks.stored_rows import Stored
+from tests.simulation.coordination.callers import Callers
 from tests.simulation.faults import data_loss, timed_faults
 from tests.simulation.faults.database import Crash, FaultyDatabase
 from tests.simulation.faults.injector import FAULT_PERIOD_SECONDS, Faults
@@ -66,6 +67,7 @@ class World:
         with self.database.opened(), errors_raised():
             for each in (*self.servers, *self.workers, self.clients, self.operator, self.schedule_owner):
                 each.start()
+            Callers(self).start()
             timed_faults.plan(self)
             data_loss.plan(self)
 
@@ -98,6 +100,7 @@ class World:
         return (
             is_done
             and not self.pieces.are_pending
+            and all(run.follow_up_at is None for run in self.stored.runs.values())
             and not any(map(self.database.keys, (tables.cleanups, tables.policy_changes)))
         )
 

@@ -41,7 +41,7 @@ class Clients:
             )
             self.mutate(random.uniform(0.3, 3), Start, request, partial(self._on_start, signal_count))
 
-    def _call(self, delay, what, make, on_answer=None, **options):
+    def call(self, delay, what, make, on_answer=None, **options):
         def answered(answer):
             del self.unanswered[number]
             if on_answer is not None:
@@ -51,9 +51,20 @@ class Clients:
         self.unanswered[number] = what
         self._world.timeline.after(delay, Call(self._world, make, answered, **options).send)
 
+    def later(self, delay, action):
+        """Call the action after the delay. The seed does not end before that."""
+
+        def act():
+            del self.unanswered[number]
+            action()
+
+        number = next(self._numbers)
+        self.unanswered[number] = action.__name__
+        self._world.timeline.after(delay, act)
+
     def mutate(self, delay, kind, request, on_answer=None, **options):
         request.request_id = f"request{next(self._numbers)}"
-        self._call(delay, kind.__name__, partial(kind, APP, request), on_answer, **options)
+        self.call(delay, kind.__name__, partial(kind, APP, request), on_answer, **options)
 
     def _on_start(self, signal_count, answer):
         random, run_id = self._random, answer.run_id
@@ -92,7 +103,7 @@ class Clients:
                 self.wait_for(run_id, None if version is None else standing.version)
 
         make = partial(AwaitRun, APP, run_id, with_output=version is None, after_version=version)
-        self._call(0, f"AwaitRun {run_id}", make, on_answer, wait=self._random.choice([2, 60, 60]))
+        self.call(0, f"AwaitRun {run_id}", make, on_answer, wait=self._random.choice([2, 60, 60]))
 
     def _perhaps_change_policy(self, name):
         choice, delay = self._random.random(), self._random.uniform(0.5, 4)
@@ -100,7 +111,7 @@ class Clients:
             self._put_policy(delay, name)
         elif choice < 0.3:
             request = policy_wire.DeletePolicyRequest(name=name)
-            self._change_policy(delay, policy_commands.Delete, request, name, None)
+            self.change_policy(delay, policy_commands.Delete, request, name, None)
 
     def _put_policy(self, delay, name, afterwards=lambda: None):
         def on_answer(_):
@@ -108,11 +119,11 @@ class Clients:
             afterwards()
 
         policy = workload.policy(name, self._random)
-        self._change_policy(
+        self.change_policy(
             delay, policy_commands.Put, policy_wire.PutPolicyRequest(policy=policy), name, on_answer
         )
 
-    def _change_policy(self, delay, kind, request, name, on_answer):
+    def change_policy(self, delay, kind, request, name, on_answer):
         world = self._world
 
         def fit(server, reply, answer):

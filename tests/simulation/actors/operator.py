@@ -45,7 +45,9 @@ class Operator:
                 if stage.status == "WAITING_FOR_APPROVAL" and self._random.random() < 0.4:
                     self._decide(run, stage)
             if world.timeline.now < FAULT_PERIOD_SECONDS:
-                self._intervene(run, stages)
+                # If the operator changed most transfers and messages, few would be left for the strictest checks.
+                if run.name.startswith(("run", "scheduled")) or self._random.random() < 0.4:
+                    self._intervene(run, stages)
             elif not run.status.is_terminal:
                 self._unblock(run, stages)
         world.timeline.after(self._random.uniform(0.2, 1), self._act)
@@ -84,7 +86,9 @@ class Operator:
     def _unblock(self, run, stages):
         if run.paused:
             self._send(Resume, wire.ResumeRunRequest(run_id=run.id))
-        if any(stage.status == "WAITING_FOR_SIGNAL" for stage in stages):
+        if any(
+            each.status == "WAITING_FOR_SIGNAL" and each.kind.signal == workload.SIGNAL for each in stages
+        ):
             payload = f'"extra{next(self._numbers)}"'
             self._send(
                 Signal, wire.SignalRunRequest(run_id=run.id, name=workload.SIGNAL, payload_json=payload)

@@ -177,7 +177,7 @@ class Server:
         # Reply in order of arrival. The engine's own order can depend on memory addresses, which differ between
         # runs.
         for command in [each for each in self.calls if each in answers]:
-            world.checks.answers.check(command, answers[command])
+            world.checks.check_answer(command, answers[command])
             self.calls.pop(command).reply(answers[command])
 
     def _advance_operation(self, operations, advance, transact, now):

@@ -10,20 +10,25 @@ from perdure._worker.workflows.turns import Turns
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.engine.commands.worker_commands import Heartbeat, Lease, ReadTask, Report, Spawn
 from perdure_server.engine.dispatch.task_requests import HandlerSet, TaskRequest
-from tests.simulation import workload
+from tests.simulation import features, workload
 from tests.simulation.faults.network import Call
 from tests.simulation.timeline import require
 from tests.simulation.workload import APP
-from tests.support.programs import interpret
 
-_OFFERS = [interpret._offer, *(wire.HandlerOffer(name=name) for name in workload.HANDLERS)]
 _LOCAL_HANDLERS = {"h": LocalHandler(wire.HandlerOffer(name="h"))}
 
 
 @cache
-def _handler_set(with_local_steps):
-    offers = wire.LeaseRequest(handlers=_OFFERS).handlers
-    offers[0].local_steps = with_local_steps
+def _handler_set(with_local_steps, with_coordination):
+    workflows = [
+        workload.WORKFLOWS[name]._offer
+        for name in (workload.WORKFLOWS if with_coordination else ["interpret"])
+    ]
+    offers = wire.LeaseRequest(
+        handlers=[*workflows, *({"name": name} for name in workload.HANDLERS)]
+    ).handlers
+    for offer in offers[: len(workflows)]:
+        offer.local_steps = with_local_steps
     return HandlerSet(APP, offers)
 
 
@@ -68,7 +73,9 @@ class Worker:
         ).send()
 
     def _asking_for(self, room):
-        offers = _handler_set("local_steps" in self._world.features)
+        offers = _handler_set(
+            "local_steps" in self._world.features, features.coordinates(self._world.features)
+        )
         request = wire.LeaseRequest(
             worker_id=self.name, handlers=offers.messages, max_tasks=room, held_tasks=len(self.attempts)
         )
@@ -116,7 +123,7 @@ class Worker:
             return answer
 
         try:
-            result = self._turns.take(interpret, attempt, read)
+            result = self._turns.take(workload.WORKFLOWS[attempt.task.handler], attempt, read)
         except PerdureError:
             result = released()
         require(not result.turn.stalled, "a workflow's history does not replay:", result.turn.stalled)

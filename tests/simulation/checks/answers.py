@@ -5,7 +5,7 @@ from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.core.attempts.tokens import Token
 from perdure_server.core.payloads import Payload
 from perdure_server.engine.commands.control_commands import Signal
-from perdure_server.engine.commands.run_commands import AwaitRun, Start
+from perdure_server.engine.commands.run_commands import AwaitRun, CallEntity, Start
 from perdure_server.engine.commands.schedule_commands import Trigger
 from perdure_server.engine.commands.worker_commands import Report
 from tests.simulation.checks import local_steps
@@ -82,12 +82,14 @@ class Answers:
             require(is_stored, "an acknowledged request is not stored:", command.request)
 
         match command:
-            case Start() | Trigger() if answer.run_id in self.deleted_runs:
+            case Start() | Trigger() | CallEntity() if answer.run_id in self.deleted_runs:
                 pass
             case Start():
                 self._start(command.request, answer)
-            case Trigger():
-                require(answer.run_id in stored.runs, "a triggered run is not stored:", answer.run_id)
+            case Trigger() | CallEntity():
+                require(
+                    answer.run_id in stored.runs, "a triggered run or a call is not stored:", answer.run_id
+                )
             case Signal() if command.request.run_id not in self.deleted_runs:
                 self._signal(command.request)
             case Report():
@@ -116,6 +118,9 @@ class Answers:
         self._leased.add(token.key)
 
     def _start(self, request, answer):
+        if request.pipeline.key:
+            require(answer.run_id in self._stored.runs, "an acknowledged start is not stored:", answer.run_id)
+            return
         found = [run.id for run in self._stored.runs.values() if run.name == request.pipeline.name]
         require(found == [answer.run_id], "an acknowledged start is not stored once:", answer.run_id, found)
 

@@ -1,10 +1,13 @@
 """A pause, a cancel and a delete each do what they say, and happen only when somebody asks."""
 
+from math import inf
+
 from perdure_server.engine.commands.control_commands import Cancel, Delete, Pause, Rerun, Resume
 from tests.simulation.timeline import require
 
 
-def check(commit, applied, tally):
+def check(commit, applied, kept_from, tally):
+    """`kept_from` is the time before which retention may delete the runs that have ended."""
     for run_id, run in commit.runs.items():
         if (former := commit.former_runs[run_id]) is not None:
             _check_pause(former, run, applied[run_id])
@@ -16,7 +19,10 @@ def check(commit, applied, tally):
         require(not (has_begun and is_paused), "an attempt began in a paused run:", run_id, stage.name)
 
     asked = {run_id for run_id, commands in applied.items() if any(isinstance(c, Delete) for c in commands)}
-    require(asked == commit.deleted_runs.keys(), "the deleted runs are not those asked for:", sorted(asked))
+    expired = {run.id for run in commit.deleted_runs.values() if (run.ended_at or inf) < kept_from} - asked
+    is_right = asked | expired == commit.deleted_runs.keys()
+    require(is_right, "the deleted runs are not those asked for:", sorted(asked))
+    tally["runs deleted by retention"] += len(expired)
     for run_id, run in commit.deleted_runs.items():
         require(run.status.is_terminal, "an open run was deleted:", run_id)
         tally["runs deleted"] += 1

@@ -3,6 +3,7 @@
 import json
 
 from perdure_server.core.attempts.tokens import Token
+from perdure_server.core.kinds.signal_wait import taken_by
 from perdure_server.core.payloads import Payload
 from perdure_server.engine.commands.worker_commands import Report
 from tests.simulation.checks import polls
@@ -42,6 +43,7 @@ class Outcomes:
             former = commit.former_stages[key]
             if self._had_ended(commit, *key):
                 is_same = (stage.status, stage.attempt_count) == (former.status, former.attempt_count)
+                is_same |= self._took_unreadable_call(key[0], former) and stage.status == "FAILED"
                 require(is_same, "a stage has two outcomes:", key, former.status, stage.status)
             elif _is_finished_step(stage):
                 self._step_is_new(*key)
@@ -52,6 +54,11 @@ class Outcomes:
 
         for key, former in commit.former_attempts.items():
             require(former is None or former.outcome == "LEASE_LOST", "an attempt has two outcomes:", key)
+
+    def _took_unreadable_call(self, run_id, stage):
+        """Return whether the stage is a wait that must fail, because the code could not read what it had taken."""
+        number = taken_by(stage)
+        return number is not None and self._stored.signals[run_id][number].call == "INVALID"
 
     def _had_ended(self, commit, run_id, position):
         """Return whether the stage had ended before the commit, and the commit neither reset nor skipped the stage."""

@@ -43,7 +43,9 @@ def check(stored, commit, clock, tally):
             require(stage.due_at == due_at, "a poll does not keep its interval:", key, stage.due_at - clock)
             tally["polls that went on"] += 1
 
-        if former.status == "SLEEPING" and stage.status in ("READY", "RUNNING", "FAILED"):
+        # The stages of a run that waits for its turn are SLEEPING too, with no timer.
+        was_waiting = commit.former_runs[key[0]].is_waiting
+        if former.status == "SLEEPING" and not was_waiting and stage.status in ("READY", "RUNNING", "FAILED"):
             require(former.due_at <= clock, "a poll woke early:", key)
             if stage.status == "FAILED":
                 require(former.deadline <= clock, "a poll failed before its timeout:", key)

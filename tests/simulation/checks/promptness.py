@@ -7,6 +7,7 @@ from math import inf
 
 from perdure_server.engine.commands.run_commands import AwaitRun
 from perdure_server.engine.commands.worker_commands import Lease
+from tests.simulation.coordination.callers import RunCall
 from tests.simulation.timeline import require
 
 _SLACK_SECONDS = 1
@@ -45,6 +46,7 @@ def check(world, clock):
             is_late = has_ended and world.checks.changed_at[command.watched_run] < now - _SLACK_SECONDS
             require(not is_late, "a caller still waits for a run that has ended:", command.watched_run)
 
+    _check_coordination(world, waiting, clock)
     has_idle_worker = any(isinstance(command, Lease) for command in waiting)
     for run in stored.open_runs():
         is_quiet = world.checks.changed_at[run.id] < now - _SLACK_SECONDS
@@ -70,6 +72,20 @@ def check_leases(commit, clock, lease_seconds):
         if stage.status == "RUNNING" and stage.due_at != getattr(commit.former_stages[key], "due_at", None):
             lasts = stage.due_at - clock
             require(lasts < lease_seconds + _SLACK_SECONDS, "a lease lasts too long:", key, round(lasts, 3))
+
+
+def _check_coordination(world, waiting, clock):
+    stored, changed_at, long_ago = world.stored, world.checks.changed_at, world.timeline.now - _SLACK_SECONDS
+    for run in stored.runs.values():
+        is_overdue = (run.follow_up_at or inf) < clock - _SLACK_SECONDS and changed_at[run.id] < long_ago
+        require(not is_overdue, "a follow-up is overdue:", run.id)
+    for queue in stored.queues.values():
+        require(not (queue.is_due and max(changed_at.values()) < long_ago), "a queue is overdue:", queue)
+    for command in waiting:
+        if isinstance(command, RunCall) and changed_at.get(command.watched_run, inf) < long_ago:
+            calls = stored.signals.get(command.watched_run, {}).values()
+            is_open = any(each.id == command.request.id and each.call == "OPEN" for each in calls)
+            require(is_open, "a caller still waits for a call that is not open:", command.request.id)
 
 
 def _check_schedule(world, schedule, clock):

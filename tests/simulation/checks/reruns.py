@@ -5,6 +5,7 @@ The right stages are computed here, without the engine's code.
 
 from perdure_server.engine.commands.control_commands import Rerun, Skip
 from tests.simulation.timeline import require
+from tests.simulation.workload import WORKFLOWS
 
 
 def check(stored, commit, applied, clock, tally):
@@ -35,7 +36,7 @@ def check(stored, commit, applied, clock, tally):
         is_alone &= _nothing_else_happened(commit, run_id, before, clock)
 
         _check_skipped(stored, commit, run_id, skips)
-        if before[0].handler == "interpret":
+        if before[0].handler in WORKFLOWS:
             _check_workflow(run, before, taken_back, reruns, is_alone)
         elif not is_alone:
             _check_among_others(run, before, taken_back, [*reruns, *skips])

@@ -9,7 +9,7 @@ from perdure_server.core.payloads import Payload
 from perdure_server.core.workflows import history_pages
 from perdure_server.store.queries import payload_reads, run_reads
 from tests.simulation.timeline import require
-from tests.support.programs import interpret
+from tests.simulation.workload import WORKFLOWS
 
 
 def check(stored, connection, tally):
@@ -30,7 +30,7 @@ def check(stored, connection, tally):
 
 def _replay(connection, run, stage):
     page = history_pages.page(run, stage, 0, 0, MIB, at_least_one=True)
-    with closing(WorkflowInstance(interpret, run.id, None)) as instance:
+    with closing(WorkflowInstance(WORKFLOWS[stage.handler], run.id, None)) as instance:
         instance.state.replay_until = stage.workflow.consumed
         instance.state.published = stage.workflow.published
         for record in page.records(payload_reads.payloads(connection, set(page.payload_keys()))):

@@ -1,13 +1,17 @@
 """Calls the checks before each transaction, after each commit, and at the end of a seed."""
 
 from collections import Counter, defaultdict
+from copy import deepcopy
 from math import inf
 
+from tests.simulation import features
 from tests.simulation.checks import approvals, controls, polls, promptness, reruns, results, ticks, waits
 from tests.simulation.checks.answers import Answers
 from tests.simulation.checks.limits import Limits
 from tests.simulation.checks.local_steps import LocalSteps
 from tests.simulation.checks.outcomes import Outcomes
+from tests.simulation.coordination.callers import RETENTION_SECONDS
+from tests.simulation.coordination.checks.runner import Coordination
 from tests.simulation.timeline import require
 
 # Reading `waiting_on` costs more than a transaction does, so it is checked only after every eighth commit.
@@ -29,6 +33,7 @@ class Checks:
 
         self._world = world
         self._outcomes = Outcomes(world.stored)
+        self._coordination = Coordination() if features.coordinates(world.features) else None
         # These describe the server whose transaction is running. `clock` is the time to check decisions against:
         # the server's clock or, for a large operation, the time at which the operation was decided.
         self.clock, self._transaction_clock, self._is_first_transaction = 0.0, 0.0, False
@@ -59,8 +64,8 @@ class Checks:
             )
 
         # The commands that took effect in this commit, by the run or the schedule that they name.
-        applied = defaultdict(list)
-        for command in map(self._commands.get, commit.receipts):
+        applied, commands = defaultdict(list), [*map(self._commands.get, commit.receipts)]
+        for command in commands:
             applied[getattr(command.request, "run_id", command.schedule_key)].append(command)
 
         self._outcomes.check(commit)
@@ -68,11 +73,14 @@ class Checks:
         approvals.check(commit, applied, clock, tally)
         approvals.check_accepted(stored, applied)
         polls.check(stored, commit, clock, tally)
-        controls.check(commit, applied, tally)
+        kept_from = clock - RETENTION_SECONDS if features.has_retention(world.features) else -inf
+        controls.check(commit, applied, kept_from, tally)
         ticks.check(stored, commit, applied, clock, tally, after_downtime=self._is_first_transaction)
         promptness.check_leases(commit, max(clock, self._transaction_clock), world.lease_seconds)
         self.limits.check(commit, clock, clocks_agree=len({each.offset for each in world.servers}) == 1)
         self.answers.note_commit(commit)
+        if self._coordination is not None:
+            self._coordination.after_commit(world, commit, commands, applied)
 
         self.changed_at |= dict.fromkeys(commit.schedules, world.timeline.now)
         tally["commits that changed a run"] += bool(commit.runs)
@@ -84,9 +92,14 @@ class Checks:
                 waits.check_waiting_on(stored, run, world.database.connection, clock)
         world.database.connection.rollback()
 
+    def check_answer(self, command, answer):
+        self.answers.check(command, answer)
+        if self._coordination is not None:
+            self._coordination.check_answer(command, answer, self._world.tally)
+
     def snapshot(self):
         """Return the checks' state, for `after_data_loss` to restore if the database goes back to this moment."""
-        return self.answers.snapshot(), self.limits.snapshot()
+        return self.answers.snapshot(), self.limits.snapshot(), deepcopy(self._coordination)
 
     def after_data_loss(self, written, snapshot):
         """Reset the checks to the snapshot, so that they treat everything after the snapshot as if it had never
@@ -100,7 +113,7 @@ class Checks:
         self.changed_at = dict.fromkeys(
             [*former, *world.stored.runs, *world.stored.schedules], world.timeline.now
         )
-        answers, limits = snapshot
+        answers, limits, self._coordination = snapshot
         self.limits.restore_snapshot(limits)
         self.answers.restore_snapshot(answers, [command for each in world.servers for command in each.calls])
 
@@ -116,4 +129,6 @@ class Checks:
             left = world.database.tables_that_mention(run_id)
             require(not left, "a deleted run left rows behind:", run_id, left)
         self.answers.check_all_again()
+        if self._coordination is not None:
+            self._coordination.at_end(world)
         results.check(world.stored, world.database.connection, world.tally)

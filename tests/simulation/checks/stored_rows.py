@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from perdure._shared.enums import TickOutcome
+from perdure_server.core.model.admission import AdmissionQueue
+from perdure_server.core.model.entity import Entity
 from perdure_server.core.model.unread_signals import Signal
 from perdure_server.core.payloads import Payload
 from perdure_server.core.schedules.ticking import Schedule, Tick
@@ -32,8 +34,8 @@ class Commit:
     former_attempts: dict = field(default_factory=dict)
     former_schedules: dict = field(default_factory=dict)
     former_ticks: dict = field(default_factory=dict)
-    # The ids of the requests that took effect.
-    receipts: list = field(default_factory=list)
+    # The stored reply of each request that took effect, by the request's id.
+    receipts: dict = field(default_factory=dict)
     # The last state of each run that the commit deleted. The other fields hold nothing of these runs.
     deleted_runs: dict = field(default_factory=dict)
     # The keys of the stages that were reset or removed.
@@ -61,8 +63,10 @@ class Stored:
         self._inline = {}
         self.schedules = {}
         self.receipts = set()
-        # By run id, and then by position or number. `stages` includes removed stages. `signals` holds whether each
-        # signal is unread.
+        # The admission queues by name, the entities by key, and the rows of the watches.
+        self.queues, self.entities, self.watches = {}, {}, set()
+        # By run id, and then by position or number. `stages` includes removed stages. Stages that
+        # `continue_as_new` has deleted are gone from it.
         self.stages = defaultdict(dict)
         self.signals = defaultdict(dict)
         # By schedule, time and trigger id.
@@ -84,8 +88,8 @@ class Stored:
             self.stages[run_id][position] = stage
             if former is not None and (stage.resets > former.resets or stage.removed > former.removed):
                 commit.taken_back.add((run_id, position))
-        for (run_id, number), is_unread in commit.signals.items():
-            self.signals[run_id][number] = is_unread
+        for (run_id, number), signal in commit.signals.items():
+            self.signals[run_id][number] = signal
 
         commit.former_runs = _replace(self.runs, commit.runs)
         commit.former_attempts = _replace(self.attempts, commit.attempts)
@@ -132,9 +136,9 @@ class Stored:
             case tables.context.name:
                 commit.context[row[0], row[1]] = row[3]
             case tables.signals.name:
-                commit.signals[row[0], row[1]] = Signal(*row[1:]).unread
+                commit.signals[row[0], row[1]] = Signal(*row[1:])
             case tables.receipts.name:
-                commit.receipts.append(row[1])
+                commit.receipts[row[1]] = row[3]
             case tables.schedules.name:
                 commit.schedules[row[1]] = Schedule(*row)
             case tables.ticks.name:
@@ -145,6 +149,26 @@ class Stored:
                 for schedules in (commit.schedules, self.schedules):
                     schedules.pop(row[1], None)
                 _drop(row[1], commit.ticks, self.ticks)
+            case _ if table == DELETED + tables.stages.name:
+                commit.stages.pop((row[0], row[1]), None)
+                self.stages.get(row[0], {}).pop(row[1], None)
+            case _:
+                self._read_coordination(
+                    table.removeprefix(DELETED), row, exists=not table.startswith(DELETED)
+                )
+
+    def _read_coordination(self, table, row, *, exists):
+        match table:
+            case tables.admission_queues.name if exists:
+                self.queues[row[1]] = AdmissionQueue(*row)
+            case tables.admission_queues.name:
+                del self.queues[row[1]]
+            case tables.entities.name if exists:
+                self.entities[row[2]] = Entity(*row)
+            case tables.entities.name:
+                del self.entities[row[2]]
+            case tables.watches.name:
+                (self.watches.add if exists else self.watches.remove)(tuple(row))
 
     def _read_inline(self, commit, run_id, position, texts):
         """Note the inline values that have changed. A written row also shows those that have not."""

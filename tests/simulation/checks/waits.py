@@ -2,6 +2,7 @@
 
 import re
 
+from perdure_server.core.kinds.run_request import RunRequestKind
 from perdure_server.core.kinds.signal_wait import SignalWaitKind, taken_by
 from perdure_server.engine.commands.control_commands import Rerun
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
@@ -10,9 +11,9 @@ from perdure_server.views.reader import ViewReader
 from perdure_server.views.waiting.waiting_on import WaitExplainer
 from tests.simulation.stored import decision_of
 from tests.simulation.timeline import require
-from tests.simulation.workload import APP, HANDLERS
+from tests.simulation.workload import APP, HANDLERS, WORKFLOWS
 
-_WORKER_REGISTRY = LocalWorkers("", [LiveWorker("worker", [*HANDLERS, "interpret"], 0)])
+_WORKER_REGISTRY = LocalWorkers("", [LiveWorker("worker", [*HANDLERS, *WORKFLOWS], 0)])
 _HANDLER = re.compile(r"\(handler '.+?'\)")
 _PHRASES = {
     "PENDING": "waiting for",
@@ -24,6 +25,8 @@ _PHRASES = {
     "WAITING_FOR_SIGNAL": "waiting for signal",
     "WAITING_FOR_APPROVAL": "approval",
 }
+_OF_A_WAITING_RUN = "waiting for its turn|delayed until|debouncing|about to begin"
+_OF_A_REQUEST = "about to send|waiting for (run|the result of run|call)"
 
 
 def check(stored, run, discarded_signals):
@@ -46,10 +49,17 @@ def check(stored, run, discarded_signals):
             require(is_due, "a stage began before its dependencies ended:", run.id, stage.name)
 
     taken = sorted(filter(None, map(taken_by, stages.values())))
-    read = sorted(number for number, is_unread in signals.items() if not is_unread)
+    read = sorted(number for number, signal in signals.items() if not signal.unread)
     is_right = taken == [number for number in read if number in taken]
-    is_right &= len(read) <= len(taken) + discarded_signals
+    untaken = [number for number in read if number not in taken and not _needs_no_wait(run, signals[number])]
+    is_right &= len(untaken) <= discarded_signals
     require(is_right, "a signal did not go to exactly one wait:", run.id, taken, read)
+
+
+def _needs_no_wait(run, signal):
+    """Return whether the signal was spent by `continue_as_new`, is an answered call, or may be with a successor."""
+    is_passed_on = signal.came_with_start and run.admission.successor is not None
+    return signal.spent_at is not None or signal.call not in (None, "OPEN") or is_passed_on
 
 
 def count_reruns_of_waits(stored, run, commands):
@@ -66,7 +76,11 @@ def check_waiting_on(stored, run, connection, now):
     for stage in unended:
         sentence = waits.of(stage)
         is_true = re.search(_PHRASES[stage.status], sentence)
-        if stage.status in ("PENDING", "SUSPENDED"):
+        if run.is_waiting and stage.status in ("READY", "SLEEPING"):
+            is_true = re.search(_OF_A_WAITING_RUN, sentence)
+        elif isinstance(stage.kind, RunRequestKind) and stage.status == "SUSPENDED":
+            is_true = re.search(_OF_A_REQUEST, sentence) and (stage.kind.target_id or "") in sentence
+        elif stage.status in ("PENDING", "SUSPENDED"):
             named = [by_name[name] for name in re.findall("'(.+?)'", _HANDLER.sub("", sentence))]
             is_true = is_true and named and not any(_is_over(each, stages) for each in named)
         require(is_true, "waiting_on is untrue:", run.id, stage.name, stage.status, sentence)
@@ -78,15 +92,24 @@ def _waits_for_something(run, stage, stages, signals):
             return not _dependencies_have_ended(stage, stages)
         case "READY":
             line = [each for each in stages.values() if each.run_queue_key == stage.run_queue_key]
-            return run.paused != any(each.queued_at is not None for each in line)
+            return (run.paused or run.is_waiting) != any(each.queued_at is not None for each in line)
         case "RUNNING":
             return stage.lease is not None and stage.due_at is not None
+        case "SLEEPING" if run.is_waiting:
+            # The checks of coordination see to it that the run's turn comes.
+            return True
         case "SLEEPING" | "RETRY_SCHEDULED":
             return stage.due_at is not None
         case "WAITING_FOR_SIGNAL":
-            return not any(signals.values()) and stage.due_at == stage.deadline
+            has_one = any(
+                each.unread and not each.refusal and each.name in stage.kind.names
+                for each in signals.values()
+            )
+            return not has_one and stage.due_at == stage.deadline
         case "WAITING_FOR_APPROVAL":
             return decision_of(stage) is None and stage.due_at == stage.deadline
+        case "SUSPENDED" if isinstance(stage.kind, RunRequestKind):
+            return stage.kind.target_id is not None if stage.kind.was_sent else run.follow_up_at is not None
         case "SUSPENDED":
             has_seen_all = stage.workflow.consumed == stage.workflow.entry_count
             return has_seen_all and not all(_is_over(each, stages) for each in _children(stage, stages))

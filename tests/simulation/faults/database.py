@@ -22,7 +22,25 @@ _WATCHED = (
     tables.schedules,
     tables.ticks,
     tables.operations,
+    tables.admission_queues,
+    tables.watches,
+    tables.entities,
 )
+_WATCHED_DELETES = (
+    tables.runs,
+    tables.stages,
+    tables.schedules,
+    tables.operations,
+    tables.pieces,
+    tables.admission_queues,
+    tables.watches,
+    tables.entities,
+)
+_LOCK_FAULTS = {
+    tables.runs: "locked run",
+    tables.limiters: "locked limiter",
+    tables.admission_queues: "locked queue",
+}
 # In the list of written rows, a deleted row has this prefix before its table's name.
 DELETED = "deleted from "
 
@@ -153,7 +171,7 @@ class FaultyDatabase:
         if lock and self._locked_until:
             free = [key for key in keys if self._locked_until.get((table, key), 0) <= self._timeline.now]
             if len(free) < len(keys):
-                self._faults.count("locked run" if table is tables.runs else "locked limiter")
+                self._faults.count(_LOCK_FAULTS[table])
                 if "SKIP LOCKED" not in lock:
                     raise Contended
             keys = free
@@ -180,7 +198,7 @@ def _shared_database():
     for table in _WATCHED:
         _watch(driver, table, "INSERT")
         _watch(driver, table, "UPDATE")
-    for table in (tables.runs, tables.schedules, tables.operations, tables.pieces):
+    for table in _WATCHED_DELETES:
         _watch(driver, table, "DELETE")
     return connection, written
 

@@ -1,6 +1,7 @@
 """The faults that are scheduled at random times: crashes, stalls, clock jumps and locked rows."""
 
 from perdure_server.store import tables
+from tests.simulation import features
 from tests.simulation.faults.injector import FAULT_PERIOD_SECONDS, TIMED_FAULTS
 
 
@@ -8,6 +9,13 @@ def plan(world):
     for kind in world.faults.kinds:
         for _ in range(world.random.randint(1, 2) if kind in TIMED_FAULTS else 0):
             world.timeline.after(world.random.uniform(0.5, FAULT_PERIOD_SECONDS - 2), _inject, world, kind)
+
+    # These seeds have many more runs, so they need more locks for one to be in the way.
+    if "locked run" in world.faults.kinds and features.coordinates(world.features):
+        for _ in range(6):
+            world.timeline.after(
+                world.random.uniform(0.5, FAULT_PERIOD_SECONDS - 2), _inject, world, "locked run"
+            )
 
 
 def _inject(world, kind):
@@ -30,6 +38,7 @@ def _inject(world, kind):
                 world.timeline.after(faults.choose_duration(0, 0.5), server.move_clock, seconds)
         case "locked run":
             _lock(world, tables.runs, [(run.id,) for run in world.stored.open_runs()])
+            _lock(world, tables.admission_queues, world.database.keys(tables.admission_queues))
         case "locked limiter":
             _lock(world, tables.limiters, world.database.keys(tables.limiters))
 
