@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 from lib.chaos import checks, workload
+from lib.chaos.bank.records import main_stage, read_bank
+from lib.chaos.bank.tellers import PERIOD
 from lib.chaos.callers import Callers
 from lib.chaos.deployment import Deployment, Loss, addresses
 from lib.chaos.evidence import Evidence, read_runs
@@ -63,6 +65,7 @@ def test_a_short_run_keeps_every_promise(db, request):
     with Chaos("--db", db, "--runs", 400, "--least-hits", 2, "--seed", 1) as chaos:
         assert chaos.finish() == 0, chaos.output
         assert "ok      every kind of fault hit 2 or more times" in chaos.output
+        assert re.search(r"transfers that ended as deadlock +[1-9]", chaos.output), chaos.output
 
 
 @pytest.mark.slow
@@ -90,14 +93,18 @@ def test_a_sigterm_among_the_faults_leaves_no_process_behind():
 
 @pytest.fixture(scope="module")
 def honest(tmp_path_factory):
-    """The evidence of one real run of each shape, with no faults."""
+    """The evidence of one real run of each shape and of each kind of transfer, with no faults."""
     count = len(workload.SHAPES)
 
     async def gather(deployment):
         async with AsyncClient(addresses(deployment.callers_links)) as client:
             callers = Callers(client, Writer(deployment.ledger), seed=0)
             await asyncio.gather(*map(callers.call, range(count)))
-            return Evidence(Reader(deployment.ledger).entries(), await read_runs(client), count)
+            for number in range(PERIOD):
+                await callers.tellers.transfer(number)
+            views = await read_runs(client)
+            bank = await read_bank(client, callers.tellers.orders, views)
+            return Evidence(Reader(deployment.ledger).entries(), views, count, bank=bank)
 
     with ExitStack() as stack:
         return asyncio.run(gather(Deployment("sqlite", tmp_path_factory.mktemp("chaos"), stack)))
@@ -120,6 +127,8 @@ def test_the_checker_accepts_an_honest_ledger(honest):
         (Event.BEGAN, {"attempt": 9}, "no finished step repeated"),
         (Event.ANSWERED, {"detail": {"value": -1}}, "every result right"),
         (Event.REFUSED, {"detail": "NotFound"}, "every result right"),
+        (Event.ORDERED, {"run": "gone"}, "every transfer ended as its callers were told"),
+        (Event.SETTLED, {"detail": "lost"}, "every transfer ended as its callers were told"),
     ],
 )
 def test_the_checker_rejects_a_ledger_with_a_false_entry(honest, event, changes, promise):
@@ -251,3 +260,66 @@ def test_the_checker_rejects_a_step_whose_key_changed_after_a_loss(honest):
     evidence = replace(honest, ledger=[lost, *honest.ledger], losses=[Loss(then - 1, then + 1)])
 
     assert broken(evidence) == ["every step kept its idempotency key"]
+
+
+def with_account(evidence, key, **changes):
+    accounts = {**evidence.bank.accounts, key: replace(evidence.bank.accounts[key], **changes)}
+    return replace(evidence, bank=replace(evidence.bank, accounts=accounts))
+
+
+def with_bank_run(evidence, run):
+    return replace(evidence, bank=replace(evidence.bank, runs={**evidence.bank.runs, run.id: run}))
+
+
+@pytest.fixture
+def payer(honest):
+    """The key of the account that made the last three payments, one after another."""
+    return honest.bank.orders[-1].payer
+
+
+def test_the_checker_rejects_money_from_nowhere(honest, payer):
+    evidence = with_account(honest, payer, balance=honest.bank.accounts[payer].balance + 1)
+
+    assert broken(evidence) == ["the accounts' total conserved"]
+
+
+def test_the_checker_rejects_a_transfer_that_took_effect_twice(honest):
+    order = next(each for each in honest.bank.orders if each.id == "transfer 2")
+    evidence = honest
+    for key in (order.payer, order.payee):
+        account = honest.bank.accounts[key]
+        (line,) = (each for each in account.book if each.transfer == order.id)
+        book = [each for one in account.book for each in [one] * (1 + (one is line))]
+        evidence = with_account(evidence, key, book=book, balance=account.balance + line.amount)
+
+    assert broken(evidence) == ["each call of an entity took effect once"]
+
+
+def test_the_checker_rejects_a_repeated_id_that_made_a_second_run(honest):
+    twin = replace(next(run for run in honest.bank.runs.values() if run.name == "transfer"), id="twin")
+
+    assert broken(with_bank_run(honest, twin)) == ["each call of an entity took effect once"]
+
+
+def test_the_checker_rejects_calls_that_ran_out_of_order(honest, payer):
+    evidence = with_account(honest, payer, book=honest.bank.accounts[payer].book[::-1])
+
+    assert broken(evidence) == ["each key's calls in order"]
+
+
+def test_the_checker_rejects_calls_of_a_key_that_overlapped(honest, payer):
+    first = min(honest.bank.calls_of(payer), key=lambda run: main_stage(run).attempts[0].started_at)
+    evidence = with_bank_run(honest, replace(first, ended_at=first.ended_at + timedelta(seconds=100)))
+
+    assert broken(evidence) == ["no two runs of a key overlapped"]
+
+
+def test_a_loss_excuses_only_a_transfer_that_was_acknowledged_during_it(honest):
+    then = honest.ledger[0].at - 100
+    ordered = honest.entries(Event.ORDERED)[0]._replace(run="gone", at=then, asked_at=then)
+    evidence = replace(honest, ledger=[ordered, ordered._replace(event=Event.SETTLED), *honest.ledger])
+
+    assert broken(replace(evidence, losses=[Loss(then - 1, then + 1)])) == []
+    assert broken(replace(evidence, losses=[Loss(then + 1, then + 2)])) == [
+        "every transfer ended as its callers were told"
+    ]

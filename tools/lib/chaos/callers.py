@@ -10,6 +10,7 @@ from math import inf
 from random import Random
 from typing import Any
 
+from lib.chaos.bank.tellers import Tellers
 from lib.chaos.deployment import Loss
 from lib.chaos.evidence import stored_signals
 from lib.chaos.handlers import Output
@@ -38,6 +39,7 @@ class _Listener:
 class Callers:
     def __init__(self, client: AsyncClient, ledger: Writer, seed: int) -> None:
         self.offered = 0
+        self.tellers = Tellers(client, ledger, seed)
         self._client = client
         self._ledger = ledger
         self._random = Random(seed)
@@ -76,7 +78,7 @@ class Callers:
             due, last_tick = min(due, inf if left else runs, self.offered + _MOST_WAITING - self.waiting), now
 
             while self.offered < int(due):
-                call = asyncio.create_task(self.call(self.offered))
+                call = asyncio.create_task(self._call_and_transfer(self.offered))
                 self._calls.add(call)
                 call.add_done_callback(self._calls.remove)
                 self.offered, offered_at = self.offered + 1, now
@@ -87,6 +89,9 @@ class Callers:
             await asyncio.wait(self._calls, timeout=seconds)
         for call in self._calls:
             call.cancel()
+
+    async def _call_and_transfer(self, number: int) -> None:
+        await asyncio.gather(self.call(number), self.tellers.transfer(number))
 
     async def call(self, number: int) -> None:
         pipeline, signals = job(number).pipeline, job(number).signals

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 
+from lib.chaos.bank import checks as bank_checks
 from lib.chaos.deployment import LEASE_SECONDS
 from lib.chaos.evidence import Evidence, stored_result, stored_signals
 from lib.chaos.handlers import quick, scarce
@@ -200,6 +201,7 @@ _CHECKS: dict[str, Callable[[Evidence], Iterator[str]]] = {
     "every result follows from what is stored": _results_follow_from_what_is_stored,
     "no run left open": _runs_end,
     "the concurrency limit held": _the_limit_holds,
+    **bank_checks.CHECKS,
     "no wake-up dropped": _wake_ups_are_prompt,
     "no crash or traceback": lambda evidence: iter(evidence.crashes),
 }

@@ -149,7 +149,7 @@ class Deployment:
     def _worker(self, number: int) -> Node:
         links = self._links_to_servers()
         env = {PATH_VARIABLE: str(self.ledger)}
-        worker = Worker("lib.chaos.handlers:app", addresses(links), env=env, cwd=ROOT / "tools")
+        worker = Worker("lib.chaos.bank.accounts:app", addresses(links), env=env, cwd=ROOT / "tools")
         return Node(f"worker {number}", self._stack.enter_context(worker), self._folder, links)
 
     def _links_to_servers(self) -> list[Proxy]:

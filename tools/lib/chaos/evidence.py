@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lib.chaos.bank.records import Bank
 from lib.chaos.deployment import Loss
 from lib.chaos.ledger import Entry, Event
 from perdure import AsyncClient, AttemptView, RunView, StageStatus, StageView
@@ -25,6 +26,8 @@ class Evidence:
     losses: Sequence[Loss] = ()
     # The ledger entries about data that a restore or failover in `losses` removed. These entries are not in `ledger`.
     lost: Sequence[Entry] = ()
+    # The transfers among entities. Their runs are not in `runs`.
+    bank: Bank = field(default_factory=Bank)
 
     def entries(self, *events: Event) -> list[Entry]:
         return [entry for entry in self.ledger if entry.event in events]

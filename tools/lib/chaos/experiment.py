@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
+from lib.chaos.bank.records import read_bank
 from lib.chaos.callers import Callers
 from lib.chaos.deployment import Deployment, addresses
 from lib.chaos.evidence import Evidence, read_runs
@@ -62,6 +63,7 @@ async def run(deployment: Deployment, runs: int, least_hits: int, seed: int) -> 
 
         lone_run_seconds = await time_lone_runs(deployment, first_number=callers.offered)
         views = await asyncio.wait_for(read_runs(client), _READING_SECONDS)
+        bank = await read_bank(client, callers.tellers.orders, views)
 
     evidence = Evidence(
         ledger.entries(),
@@ -71,6 +73,7 @@ async def run(deployment: Deployment, runs: int, least_hits: int, seed: int) -> 
         lone_run_seconds,
         deployment.crashes(),
         deployment.losses,
+        bank=bank,
     )
     return Experiment(
         separate_lost_entries(evidence), injector, faults_ended - began, recovered - faults_ended

@@ -28,6 +28,9 @@ class Event(StrEnum):
     SIGNALLED = "signalled"
     ANSWERED = "answered"
     REFUSED = "refused"
+    # The callers of transfers write these two, with the transfer's id as the stage. SETTLED has the outcome.
+    ORDERED = "ordered"
+    SETTLED = "settled"
 
 
 class Entry(NamedTuple):

@@ -13,7 +13,7 @@ from lib.chaos.ledger import AttemptKey, Entry, Event
 from perdure import AttemptView, RunView
 
 # A server follows the database's clock, and may be off by this much.
-_CLOCK_SECONDS = 0.05
+CLOCK_SECONDS = 0.05
 
 
 def separate_lost_entries(evidence: Evidence) -> Evidence:
@@ -22,7 +22,7 @@ def separate_lost_entries(evidence: Evidence) -> Evidence:
     lost_runs = {
         started.run
         for started in evidence.entries(Event.STARTED)
-        if started.run not in evidence.runs and _losses_around(started, evidence)
+        if started.run not in evidence.runs and losses_around(started, evidence)
     }
 
     def is_lost(entry: Entry) -> bool:
@@ -39,7 +39,7 @@ def separate_lost_entries(evidence: Evidence) -> Evidence:
     return replace(evidence, ledger=kept, lost=lost)
 
 
-def _losses_around(entry: Entry, evidence: Evidence) -> list[Loss]:
+def losses_around(entry: Entry, evidence: Evidence) -> list[Loss]:
     """Return the losses during which a server may have committed what the entry describes."""
     return [
         loss
@@ -56,14 +56,14 @@ def _last_arrival(loss: Loss, delays: Sequence[tuple[float, float]]) -> float:
     """
     latest = loss.until
     for start, end in sorted(delays):
-        if start < latest + _CLOCK_SECONDS:
+        if start < latest + CLOCK_SECONDS:
             latest = max(latest, end)
     return latest + LEASE_SECONDS
 
 
 def _is_lost_answer(entry: Entry, evidence: Evidence) -> bool:
     """Return whether the entry is a lost signal or a lost result of a run that is still in the database."""
-    run, losses = evidence.runs.get(entry.run), _losses_around(entry, evidence)
+    run, losses = evidence.runs.get(entry.run), losses_around(entry, evidence)
     if run is None or not losses:
         return False
     if entry.event == Event.SIGNALLED:
@@ -98,8 +98,8 @@ def _was_granted_in_a_loss(began: Entry, evidence: Evidence) -> bool:
     """
     attempt = evidence.attempt(began)
     return any(
-        attempt is None or attempt.started_at.timestamp() > loss.until - _CLOCK_SECONDS
-        for loss in _losses_around(began, evidence)
+        attempt is None or attempt.started_at.timestamp() > loss.until - CLOCK_SECONDS
+        for loss in losses_around(began, evidence)
     )
 
 
@@ -110,7 +110,7 @@ def _on_record(same_number: list[Entry], evidence: Evidence) -> Entry | None:
     if stage is None or attempt is None:
         return None
 
-    leased_at = _leased_at(evidence.runs[first.run], attempt) - _CLOCK_SECONDS
+    leased_at = _leased_at(evidence.runs[first.run], attempt) - CLOCK_SECONDS
     fitting = [
         began for began in same_number if attempt.worker.endswith(f":{began.pid}") and began.at > leased_at
     ]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from lib.chaos.bank.records import outcome_of
 from lib.chaos.checks import late_starts, peak_concurrency
 from lib.chaos.evidence import Evidence, lease_tag
 from lib.chaos.experiment import Experiment
@@ -54,6 +55,7 @@ def _show_work(evidence: Evidence) -> None:
     outcomes = Counter(attempt.outcome or "open" for stage in stages for attempt in stage.attempts)
     returned = Counter((entry.run, entry.stage) for entry in evidence.entries(Event.RETURNED))
     started = evidence.entries(Event.STARTED)
+    bank, transfers = evidence.bank, Counter(map(outcome_of, evidence.bank.transfers()))
 
     figures = {
         "runs under faults": evidence.offered,
@@ -66,6 +68,10 @@ def _show_work(evidence: Evidence) -> None:
         "results of superseded attempts": returned.total() - len(returned),
         "tasks held up until after their stage's end": len(list(late_starts(evidence))),
         f"most at once under a limit of {CONCURRENCY}": peak_concurrency(evidence),
+        "transfers among entities": len(bank.orders),
+        "repeats of a transfer's id": len(evidence.entries(Event.ORDERED)) - len(bank.orders),
+        **{f"transfers that ended as {outcome}": count for outcome, count in transfers.most_common()},
+        "calls of entities": sum(len(bank.calls_of(key)) for key in bank.accounts),
     }
     if evidence.losses:
         figures |= {

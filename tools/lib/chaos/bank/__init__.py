@@ -1,0 +1,1 @@
+"""Transfers among entities, which go on beside the other runs, and the checks on them."""
