@@ -1314,7 +1314,9 @@ type HistoryEntry_StepEnded struct {
 	// If the step is a wait for several names: the name of the signal that it took.
 	Signal string `protobuf:"bytes,5,opt,name=signal,proto3" json:"signal,omitempty"`
 	// The step took a call, which the code should answer. See `TurnResult.answers`.
-	Call          bool `protobuf:"varint,6,opt,name=call,proto3" json:"call,omitempty"`
+	Call bool `protobuf:"varint,6,opt,name=call,proto3" json:"call,omitempty"`
+	// That call has no answer yet. So an answer counts even if the code gives it during a replay.
+	CallIsOpen    bool `protobuf:"varint,7,opt,name=call_is_open,json=callIsOpen,proto3" json:"call_is_open,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1398,6 +1400,13 @@ func (x *HistoryEntry_StepEnded) GetSignal() string {
 func (x *HistoryEntry_StepEnded) GetCall() bool {
 	if x != nil {
 		return x.Call
+	}
+	return false
+}
+
+func (x *HistoryEntry_StepEnded) GetCallIsOpen() bool {
+	if x != nil {
+		return x.CallIsOpen
 	}
 	return false
 }
@@ -1515,7 +1524,7 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\rHistoryRecord\x120\n" +
 	"\x05entry\x18\x01 \x01(\v2\x18.perdure.v1.HistoryEntryH\x00R\x05entry\x12.\n" +
 	"\x04step\x18\x02 \x01(\v2\x18.perdure.v1.RecordedStepH\x00R\x04stepB\x06\n" +
-	"\x04kind\"\x8d\n" +
+	"\x04kind\"\xaf\n" +
 	"\n" +
 	"\fHistoryEntry\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x05R\x06number\x12.\n" +
@@ -1550,7 +1559,7 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\xc7\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\xe9\x01\n" +
 	"\tStepEnded\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\x05R\x04step\x12!\n" +
 	"\voutput_json\x18\x02 \x01(\tH\x00R\n" +
@@ -1558,7 +1567,9 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\x05error\x18\x03 \x01(\v2\x11.perdure.v1.ErrorH\x00R\x05error\x12!\n" +
 	"\foutput_hints\x18\x04 \x01(\tR\voutputHints\x12\x16\n" +
 	"\x06signal\x18\x05 \x01(\tR\x06signal\x12\x12\n" +
-	"\x04call\x18\x06 \x01(\bR\x04callB\t\n" +
+	"\x04call\x18\x06 \x01(\bR\x04call\x12 \n" +
+	"\fcall_is_open\x18\a \x01(\bR\n" +
+	"callIsOpenB\t\n" +
 	"\aoutcome\x1a#\n" +
 	"\tCancelled\x12\x16\n" +
 	"\x06spared\x18\x01 \x03(\x05R\x06sparedB\a\n" +

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from perdure._definitions.arguments import Duration, optional_seconds
 from perdure._definitions.handler import Handler
 from perdure._definitions.signature import Signature
+from perdure._payloads import renames
 from perdure._payloads.codec import PLAIN, Codec, Packed, codec_for
 from perdure._shared import run_requests, validation
 from perdure._shared.errors import InvalidRequest
@@ -23,6 +24,8 @@ class EntityDefinition(Handler[Any, Any]):
     """To a worker, an entity is one workflow. Each call of it says which method to run."""
 
     def __init__(self, cls: type, *, name: str | None = None, idle_ttl: Duration | None = None) -> None:
+        if isinstance(cls, str):
+            raise TypeError(f"give an entity's name by keyword: @app.entity(name={cls!r})")
         if not (isinstance(cls, type) and (dataclasses.is_dataclass(cls) or hasattr(cls, "model_fields"))):
             raise TypeError(
                 f"an entity must be a pydantic model or a dataclass, whose fields are its state, and {cls!r} is "
@@ -68,8 +71,41 @@ class EntityDefinition(Handler[Any, Any]):
         )
 
     def read_state(self, stored: Packed) -> Any:
-        """Return an instance with this state, or with the defaults if there is none."""
-        return self.state.decode(stored.json or "{}", "state", stored.hints)
+        """Return an instance with this state, or with the defaults if there is none.
+
+        The message of an `InvalidRequest` is a predicate, to which the caller adds the subject.
+        """
+        try:
+            value = self.state.decode(stored.json or "{}", "state", stored.hints)
+        except InvalidRequest as error:
+            raise InvalidRequest(
+                f"cannot read its state: {error}; change the class so that the stored state fits it"
+            ) from None
+
+        for record in self.state.unmatched(stored, value) if stored.json else ():
+            if lost := renames.lost_keys(record.ignored, record.defaulted):
+                loss = renames.describe(
+                    record, lost, list(record.defaulted), until="every entity has the new one"
+                )
+                raise InvalidRequest(f"would lose part of its state: {loss}")
+        return value
+
+    def pack_state(self, value: Any) -> Packed:
+        """Encode the state that a method has left. Raise `InvalidRequest` unless the next call could read all of it."""
+        packed = self.state.pack(value, "state")
+        packed.check_size("the entity's state")
+        try:
+            read_back = self.state.decode(packed.json, "state", packed.hints)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"the method left a state that does not fit its class: {error}") from None
+
+        for name in getattr(value, "__dict__", {}).keys() - getattr(read_back, "__dict__", {}).keys():
+            if not isinstance(getattr(self.cls, name, None), cached_property):
+                raise InvalidRequest(
+                    f"the method set self.{name}, which would be lost, since it is not a field of "
+                    f"{self.cls.__name__}; a field needs an annotation"
+                )
+        return packed
 
     def _read_annotations(self) -> None:
         _ = self.state, [(each.input, each.output) for each in self.methods.values()]
@@ -125,9 +161,12 @@ class EntityAddress:
         return EntityCall(self._message(id, delete=True))
 
     def read_state(self, stored: Packed) -> Any:
-        if self.definition is not None:
+        if self.definition is None:
+            return PLAIN.decode(stored.json or "{}", "state")
+        try:
             return self.definition.read_state(stored)
-        return PLAIN.decode(stored.json or "{}", "state")
+        except InvalidRequest as error:
+            raise InvalidRequest(f"entity {self.id.name} {self.id.key!r} {error}") from None
 
     def _message(self, id: str | None, **fields: Any) -> wire.EntityCall:
         if id is not None:
@@ -140,6 +179,10 @@ class EntityAddress:
         if isinstance(method, str):
             validation.check_name(method, "method")
             return method
+        if inspect.ismethod(method):
+            raise InvalidRequest(
+                f"name the method by its class, as {method.__qualname__}, and not by an instance"
+            )
         if not inspect.isfunction(method):
             raise InvalidRequest(
                 f"method must be a name, or a method such as Cart.add, not {type(method).__name__}"
@@ -168,6 +211,14 @@ def name_of(entity: type | str) -> str:
 
 
 def _signature_of(function: Callable[..., Any], name: str) -> Signature:
+    parameters = inspect.signature(function).parameters.values()
+    required = [
+        each for each in parameters if each.default is each.empty and each.kind is not each.VAR_KEYWORD
+    ]
+    if not parameters:
+        raise TypeError(f"{name} needs self as its first parameter")
+    if sum(each.kind is not each.VAR_POSITIONAL for each in required) > 2:
+        raise TypeError(f"{name} may take only one input; put several values in one model, dataclass or dict")
     signature = Signature(MethodType(function, object()), name)
     if signature.takes_context:
         raise TypeError(f"{name} is workflow code, so it takes no Context; use perdure.workflow instead")
@@ -175,6 +226,7 @@ def _signature_of(function: Callable[..., Any], name: str) -> Signature:
 
 
 def _check_fields(cls: Any) -> None:
+    class_name = cls.__name__
     if dataclasses.is_dataclass(cls):
         is_frozen = cls.__dataclass_params__.frozen  # type: ignore[union-attr]
         required = [
@@ -182,12 +234,22 @@ def _check_fields(cls: Any) -> None:
             for each in dataclasses.fields(cls)
             if each.init and each.default is each.default_factory is dataclasses.MISSING
         ]
+        for name, value in vars(cls).items():
+            if (
+                isinstance(value, list | dict | set)
+                and name not in cls.__dataclass_fields__
+                and name[:2] != "__"
+            ):
+                raise TypeError(
+                    f"{class_name}.{name} has no annotation, so it is not a field, and all keys would share it; "
+                    "give it one, which for a constant is ClassVar"
+                )
     else:
         is_frozen = cls.model_config.get("frozen")
         required = [name for name, field in cls.model_fields.items() if field.is_required()]
     if required:
         raise TypeError(
-            f"the field {required[0]!r} of {cls.__name__} needs a default, with which a new entity begins"
+            f"the field {required[0]!r} of {class_name} needs a default, with which a new entity begins"
         )
     if is_frozen:
-        raise TypeError(f"{cls.__name__} is frozen, so its methods could not change its state")
+        raise TypeError(f"{class_name} is frozen, so its methods could not change its state")

@@ -70,8 +70,10 @@ def start_message(work: Pipeline | HandlerOrName, input: Any, options: StartOpti
         options.get("priority"),
     )
     if is_item:
-        first = message.stages[0]
-        first.input_json, first.input_hints = input_codec(work, options).pack_input(input, "input")
+        first, codec = message.stages[0], input_codec(work, options)
+        first.input_json, first.input_hints = codec.pack_input(input, "input")
+        # One item that does not fit would fail the run, and so the window's other starts too.
+        codec.decode(first.input_json, "input", first.input_hints)
     message.delay_seconds = optional_seconds(options.get("delay"), "delay") or 0
 
     if (key := options.get("key")) is not None:

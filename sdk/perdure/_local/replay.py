@@ -11,6 +11,8 @@ from typing import Any
 from google.protobuf import json_format
 
 from perdure._app.app import App
+from perdure._definitions.entity import EntityDefinition
+from perdure._payloads.codec import Packed
 from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure._workflow.instance import WorkflowInstance
 from perdure.v1 import run_pb2
@@ -38,7 +40,18 @@ def replay(app: App, history: Mapping[str, Any] | str | os.PathLike[str]) -> Non
             handler = app.handlers.get(workflow.handler)
             if handler is None or not handler._offer.workflow:
                 raise HistoryMismatch(f"the app has no workflow named {workflow.handler!r}")
+            if isinstance(handler, EntityDefinition) and workflow.records and not workflow.replay_until:
+                _check_state(handler, workflow)
             thread.submit(_replay, WorkflowInstance(handler, run_id, tick), workflow).result()
+
+
+def _check_state(entity: EntityDefinition, history: WorkflowHistory) -> None:
+    """Check the state of a call that has had no turn yet, and so has nothing to replay."""
+    started = history.records[0].entry.started.entity
+    try:
+        entity.read_state(Packed(started.state_json, started.state_hints))
+    except InvalidRequest as error:
+        raise HistoryMismatch(f"workflow {entity.name!r} {error}") from None
 
 
 def _replay(instance: WorkflowInstance, history: WorkflowHistory) -> None:

@@ -208,7 +208,7 @@ class _Workflow:
 
     def get_run(self, id: str) -> WorkflowRun:
         """Return a handle on another run, whose `result`, `signal`, `call` and `cancel` are steps to await."""
-        current("workflow.get_run()")
+        current("workflow.get_run()", "; elsewhere, use client.get_run()")
         return WorkflowRun(id)
 
     @overload
@@ -217,7 +217,7 @@ class _Workflow:
     def entity(self, entity: str, key: str) -> WorkflowEntity[Any]: ...
     def entity(self, entity: type | str, key: str) -> Any:
         """Return a handle on an entity, whose `call`, `send`, `state` and `delete` are steps to await."""
-        current("workflow.entity()")
+        current("workflow.entity()", "; elsewhere, use client.entity()")
         return WorkflowEntity(entity, key)
 
 

@@ -49,9 +49,9 @@ _DRAIN_ROUNDS = 100
 _unstoppable: list["WorkflowInstance"] = []
 
 
-def current(what: str) -> "WorkflowInstance":
+def current(what: str, hint: str = "") -> "WorkflowInstance":
     """Return the instance whose code is running. If there is none, raise an error which says that `what` needs one."""
-    return cast("WorkflowInstance", running_workflow.require(what))
+    return cast("WorkflowInstance", running_workflow.require(what, hint))
 
 
 class WorkflowInstance:

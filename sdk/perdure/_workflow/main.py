@@ -6,7 +6,6 @@ from typing import Any
 from perdure._definitions.entity import EntityDefinition
 from perdure._payloads.codec import Packed
 from perdure._shared.errors import InvalidRequest
-from perdure._workflow.history.renamed_fields import loss_of_state
 from perdure._workflow.state import WorkflowState
 
 
@@ -40,10 +39,8 @@ async def _method_of(
     try:
         state.entity = entity.read_state(stored)
     except InvalidRequest as error:
-        state.stall(f"cannot read its state: {error}; change the class so that the stored state fits it")
+        state.stall(str(error))
     else:
-        if loss := loss_of_state(entity.state, stored, state.entity):
-            state.stall(f"would lose part of its state: {loss}")
         state.keep_defaults(entity.state, stored, state.entity, is_state=True)
     if state.stall_reason is not None:
         await state.loop.create_future()

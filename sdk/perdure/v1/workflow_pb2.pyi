@@ -165,20 +165,22 @@ class HistoryEntry(_message.Message):
         key: str
         def __init__(self, input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., values_hints: _Optional[_Mapping[str, str]] = ..., seed: _Optional[str] = ..., rules: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., entity: _Optional[_Union[EntityStart, _Mapping]] = ..., key: _Optional[str] = ...) -> None: ...
     class StepEnded(_message.Message):
-        __slots__ = ("step", "output_json", "error", "output_hints", "signal", "call")
+        __slots__ = ("step", "output_json", "error", "output_hints", "signal", "call", "call_is_open")
         STEP_FIELD_NUMBER: _ClassVar[int]
         OUTPUT_JSON_FIELD_NUMBER: _ClassVar[int]
         ERROR_FIELD_NUMBER: _ClassVar[int]
         OUTPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
         SIGNAL_FIELD_NUMBER: _ClassVar[int]
         CALL_FIELD_NUMBER: _ClassVar[int]
+        CALL_IS_OPEN_FIELD_NUMBER: _ClassVar[int]
         step: int
         output_json: str
         error: _run_pb2.Error
         output_hints: str
         signal: str
         call: bool
-        def __init__(self, step: _Optional[int] = ..., output_json: _Optional[str] = ..., error: _Optional[_Union[_run_pb2.Error, _Mapping]] = ..., output_hints: _Optional[str] = ..., signal: _Optional[str] = ..., call: _Optional[bool] = ...) -> None: ...
+        call_is_open: bool
+        def __init__(self, step: _Optional[int] = ..., output_json: _Optional[str] = ..., error: _Optional[_Union[_run_pb2.Error, _Mapping]] = ..., output_hints: _Optional[str] = ..., signal: _Optional[str] = ..., call: _Optional[bool] = ..., call_is_open: _Optional[bool] = ...) -> None: ...
     class Cancelled(_message.Message):
         __slots__ = ("spared",)
         SPARED_FIELD_NUMBER: _ClassVar[int]

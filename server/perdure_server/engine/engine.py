@@ -308,6 +308,7 @@ class Engine:
         batch.decide(txn)
         # A decided command counts as waiting until it is answered, which is usually in this same transaction.
         for command in batch.finished:
+            command.begin_wait(txn)
             self._waiters.add(command)
 
         if with_background:

@@ -43,6 +43,7 @@ class Writer:
         # Any thread may append to the inbox. Only the writer's thread takes from it.
         self._inbox: deque[Command[Any]] = deque()
         self._load_shedder = LoadShedder()
+        engine.observers.append(self._load_shedder.observe)
         self._arrived, self._sent = AutoResetEvent(), AutoResetEvent()
         engine.operations.submit = OperationThread(self._arrived.set).submit
         self._closing = False

@@ -157,9 +157,14 @@ async def _start_runs(backend: Backend, caller: Caller, request: run_wire.StartR
 
 async def _get_result(backend: Backend, caller: Caller, request: run_wire.GetResultRequest) -> Message | Read:
     command = run_commands.AwaitRun(caller.app, request.run_id, with_output=True)
-    state = await backend.ask(caller, command, request.wait_seconds)
+    return _result_of(
+        backend, caller, request.run_id, await backend.ask(caller, command, request.wait_seconds)
+    )
+
+
+def _result_of(backend: Backend, caller: Caller, run_id: str, state: run_commands.RunState) -> Message | Read:
     if state.output_json is None or state.status is RunStatus.FAILED:
-        return partial(backend.view, caller, results.get_result, request.run_id)
+        return partial(backend.view, caller, results.get_result, run_id)
     return results.response(state.status, state.output_json)
 
 
@@ -178,9 +183,10 @@ async def _call_entity(
     backend.writer.admit(caller.fairness_key)
     # A repeat of the request may have less time left to wait, and must still count as the same request.
     wait_seconds, request.wait_seconds = request.wait_seconds, 0
-    started = await backend.ask(caller, run_commands.CallEntity(caller.app, request))
+    send = call_commands.SendToEntity(caller.app, request)
     if not wait_seconds > 0:
-        return started
+        return await backend.ask(caller, send)
+    started, state = await backend.ask(caller, call_commands.CallEntity(send), wait_seconds)
 
     def with_result(result: Any) -> Message:
         return entity_wire.CallEntityResponse(run_id=started.run_id, existed=started.existed, result=result)
@@ -188,9 +194,7 @@ async def _call_entity(
     async def read_result(read: Read) -> Message:
         return with_result(await read())
 
-    result = await _get_result(
-        backend, caller, run_wire.GetResultRequest(run_id=started.run_id, wait_seconds=wait_seconds)
-    )
+    result = _result_of(backend, caller, started.run_id, state)
     return with_result(result) if isinstance(result, Message) else partial(read_result, result)
 
 

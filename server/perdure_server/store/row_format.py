@@ -76,7 +76,6 @@ _limiter_state = _getter(current.LIMITER)
 _signal_columns = _getter(tables.signals.columns.keys()[1:])
 attempt_row = _getter(tables.attempts.columns.keys())
 queue_row = _getter(tables.admission_queues.columns.keys())
-entity_row = _getter(tables.entities.columns.keys())
 
 
 def run_row(run: Run, is_new: bool) -> Row:

@@ -240,3 +240,23 @@ def test_bad_calls_are_refused(timed, cart, monkeypatch):
     run.delete()
     with pytest.raises(NotFound):
         run.call("third")
+
+
+def test_a_reply_that_a_deploy_has_moved_to_an_earlier_point_is_still_given(timed):
+    replies_first = False
+
+    @timed.app.workflow
+    async def desk():
+        while message := await workflow.receive("ask"):
+            if replies_first:
+                message.reply("early")
+            await asyncio.sleep(10)
+            if not replies_first:
+                message.reply("late")
+
+    run = timed.start(desk)
+    leave(run, "ask", id="a")
+    timed.advance()
+    replies_first = True
+    timed.restart(after=20)
+    assert timed.client.get_run(run.id).call("ask", id="a", timeout=10) == "early"

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from pydantic import BaseModel
 
-from perdure import Context, Debounce, Pipeline, workflow
+from perdure import Context, Debounce, InvalidRequest, Pipeline, workflow
 from perdure._shared import limits
 from perdure_server.engine import engine
 from perdure_server.engine.bounds import Bounds
@@ -133,6 +133,19 @@ def test_a_window_begins_when_its_key_is_freed_whatever_its_begin_costs(timed, i
     inputs = [f"{number}" * size for number in range(10)]
     runs = start_each(timed, index, Debounce(1, keep="all"), inputs)
     assert results(runs) == [[100, inputs]]
+
+
+def test_an_item_that_does_not_fit_is_refused_and_spares_its_window(timed):
+    @timed.handler
+    def total(numbers: list[int]) -> int:
+        return sum(numbers)
+
+    debounce = Debounce(1, keep="all")
+    run = timed.start(total, 1, key="k", debounce=debounce)
+    with pytest.raises(InvalidRequest, match="input: Input should be a valid integer"):
+        timed.start(total, "oops", key="k", debounce=debounce)
+    timed.start(total, 2, key="k", debounce=debounce)
+    assert run.result(10) == 3
 
 
 def test_a_cancelled_window_shows_its_inputs_and_can_be_rerun(timed, index):

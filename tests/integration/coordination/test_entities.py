@@ -6,11 +6,23 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import cached_property
+from typing import Annotated
 
 import pytest
 from pydantic import BaseModel, Field
 
-from perdure import App, Conflict, Failure, InvalidRequest, Policy, RunCancelled, RunFailed, workflow
+from perdure import (
+    App,
+    Conflict,
+    Failure,
+    HistoryMismatch,
+    InvalidRequest,
+    Policy,
+    RunCancelled,
+    RunFailed,
+    workflow,
+)
 from perdure.testing import replay
 from perdure.v1.entity_service_pb2 import GetEntityRequest
 from tests.support.timed import DAY, HOUR
@@ -347,7 +359,23 @@ def test_a_class_that_cannot_be_an_entity_is_refused_when_it_is_defined():
     class Blocking(BaseModel):
         def work(self): ...
 
+    class Selfless(BaseModel):
+        async def work(): ...
+
+    class Greedy(BaseModel):
+        async def work(self, one, two): ...
+
+    @dataclass
+    class Unannotated:
+        items = []  # noqa: RUF012
+
+        async def work(self): ...
+
     for cls, message in (
+        ("Cart", "by keyword"),
+        (Selfless, "Selfless.work needs self"),
+        (Greedy, "Greedy.work may take only one input"),
+        (Unannotated, "Unannotated.items has no annotation"),
         (Plain, "model or a dataclass"),
         (Required, "'owner'.*default"),
         (Blocking, "async def"),
@@ -403,9 +431,41 @@ def test_state_that_does_not_fit_stalls_the_call_until_a_deploy_mends_that(timed
     timed.advance()
     assert "stalled until matching code is deployed" in run.view().waiting_on
     assert reason in run.view().waiting_on
+    with pytest.raises(HistoryMismatch, match=reason):
+        replay(timed.app, run.history())
+    with pytest.raises(InvalidRequest, match=f"entity Counter 'c' {reason}"):
+        timed.client.entity(timed.app.handlers["entity:Counter"].cls, "c").state()
 
     deploy(timed, count=0, added=10)
     assert timed.client.get_run(run.id).result(10) == {"count": 2, "added": 11}
+
+
+def test_a_call_fails_if_the_next_call_could_not_read_what_it_left(timed):
+    @timed.app.entity
+    @dataclass
+    class Wallet:
+        cents: Annotated[int, Field(ge=0)] = 0
+
+        @cached_property
+        def euros(self):
+            return self.cents / 100
+
+        async def add(self, cents: int) -> float:
+            self.cents += cents
+            return self.euros
+
+        async def misspell(self) -> None:
+            self.cent = 1
+
+    wallet = timed.client.entity(Wallet, "w")
+    assert wallet.call(Wallet.add, 50) == 0.5
+    with pytest.raises(
+        RunFailed, match=r"does not fit its class: state.cents: .* greater than or equal to 0"
+    ):
+        wallet.call(Wallet.add, -51)
+    with pytest.raises(RunFailed, match=r"set self.cent, which would be lost"):
+        wallet.call(Wallet.misspell)
+    assert (wallet.state(), wallet.call(Wallet.add, -50)) == (Wallet(50), 0)
 
 
 def test_large_state_is_kept_and_too_large_state_fails_only_its_call(timed):
@@ -431,3 +491,30 @@ def test_a_limit_on_open_runs_applies_to_calls(timed, Account, events):
     timed.advance()
     assert events == ["a"]
     assert runs[1].result(10) == ["b"]
+
+
+def test_callers_with_different_labels_can_repeat_one_request(timed, Account):
+    @timed.app.workflow
+    async def payer() -> list:
+        balance = await workflow.entity(Account, "a").call(Account.add, Decimal(1), id="pay-1")
+        return [int(balance), await workflow.start("echo", idempotency_key="once")]
+
+    first, second = (timed.start(payer, labels={"request": each}).result(10) for each in "12")
+    assert first == second == [1, timed.start("echo", idempotency_key="once").id]
+    assert timed.client.get_run(first[1]).view().labels == {"request": "1"}
+
+
+def test_the_name_of_a_cycle_masks_the_secrets_of_its_runs(timed):
+    @timed.app.workflow
+    async def awaiter():
+        other = await workflow.wait_for_signal("await", str)
+        await workflow.get_run(other).result()
+
+    secretive = timed.start(awaiter, key="hush-hush", secrets={"key": "hush-hush"})
+    closer = timed.start(awaiter)
+    secretive.signal("await", closer.id)
+    timed.advance()
+    closer.signal("await", secretive.id)
+    shown = repr(closer.wait(10)) + repr(closer.view())
+    assert "-> awaiter" in shown
+    assert "hush" not in shown

@@ -322,3 +322,18 @@ class TestStartOrSignal:
         assert (run.view().successor, run.view().unread_signal_count) == (None, 1)
         run.skip("gate")
         assert run.result(10) == 7
+
+
+def test_a_start_passes_over_a_waiting_run_that_is_being_cancelled(timed, job):
+    waiting = timed.start(job, "waiting", key="k", signal=("go", "fail"))
+    waiting.wait(10)
+    holder = timed.start(job, "holder", key="k")
+    waiting.rerun()
+    timed.advance()
+    waiting.cancel()
+    holder.cancel()
+    assert waiting.view().status == "CANCELLING"
+
+    new = timed.start(job, "new", key="k", signal=("go", None))
+    assert (new.existed, timed.client.current_run(job, "k").id) == (False, new.id)
+    assert new.result(10) == "new"

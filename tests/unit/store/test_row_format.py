@@ -98,7 +98,6 @@ def test_the_golden_rows_cover_every_kind():
         (Window, format_2.WINDOW),
         (EntityCall, format_2.ENTITY_CALL),
         (AdmissionQueue, tables.admission_queues.columns.keys()),
-        (Entity, tables.entities.columns.keys()),
         (
             Stage,
             {*format_2.STAGE, *tables.stages.columns.keys(), "kind", "lease", "workflow", "step", "approval"},
@@ -113,6 +112,10 @@ def test_the_golden_rows_cover_every_kind():
 )
 def test_every_field_that_is_not_a_cache_is_stored(record, stored):
     assert set(stored_names(record)) - set(stored) == set()
+
+
+def test_an_entity_is_its_row():
+    assert list(Entity._fields) == tables.entities.columns.keys()
 
 
 def test_a_row_of_a_later_format_is_refused():

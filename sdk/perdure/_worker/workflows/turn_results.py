@@ -115,9 +115,7 @@ def _add_ending(instance: WorkflowInstance, turn: wire.TurnResult) -> None:
 
 
 def _add_entity_update(entity: EntityDefinition, value: object, turn: wire.TurnResult) -> None:
-    state = entity.state.pack(value, "state")
-    state.check_size("the entity's state")
-    turn.entity.state_json, turn.entity.state_hints = state
+    turn.entity.state_json, turn.entity.state_hints = entity.pack_state(value)
     if entity.idle_ttl is not None:
         turn.entity.idle_ttl_seconds = entity.idle_ttl
 

@@ -61,7 +61,9 @@ class CompensationTracker:
         """Record that the running task is making a step, a sleep or a task. Return whether the task is cleaning up."""
         loop, handling = self._state.loop, sys.exception()
         scope = loop.scope
-        is_cleaning_up = handling is not None or finally_blocks.is_in_finally(sys._getframe(2))
+        # Until the main task exists, the frames are the worker's own.
+        frame = None if self._state.main is None else sys._getframe(2)
+        is_cleaning_up = handling is not None or finally_blocks.is_in_finally(frame)
         scope.note_cleanup(is_cleaning_up, handles_error=handling is not None)
         if (task := loop.current_task) is not None:
             task.forwarded_step = None

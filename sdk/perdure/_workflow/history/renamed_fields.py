@@ -13,9 +13,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
+from perdure._payloads import renames
 from perdure._payloads.codec import Codec, Packed
-from perdure._payloads.errors import path
-from perdure._shared import limits, truncation
+from perdure._shared import limits
 
 if TYPE_CHECKING:
     from perdure._payloads.decode.unmatched import Unmatched
@@ -57,8 +57,8 @@ class RenamedFields:
                 # A payload that is read for the first time has no stored checksums to compare with. It shows
                 # a rename only if a version of the same class wrote the record, so that every key was once a field.
                 ignored, defaulted = (record.ignored, record.defaulted) if record.is_same_class else ({}, {})
-            if defaulted and (lost := _lost(ignored, defaulted)):
-                return _describe(record, lost, list(defaulted))
+            if defaulted and (lost := renames.lost_keys(ignored, defaulted)):
+                return renames.describe(record, lost, list(defaulted), until="the open runs have ended")
         return None
 
     def _new(self, source: str, record: "Unmatched", kind: str, values: dict[str, Any]) -> dict[str, Any]:
@@ -97,37 +97,5 @@ class RenamedFields:
         return {name: value for name, value in values.items() if checksum(kind, name) not in self._accepted}
 
 
-def loss_of_state(codec: Codec, payload: Packed, value: Any) -> str | None:
-    """Like `RenamedFields.loss`, for an entity's state. A version of the same class has always written that."""
-    for record in codec.unmatched(payload, value):
-        if lost := _lost(record.ignored, record.defaulted):
-            return _describe(record, lost, list(record.defaulted), until="every entity has the new one")
-    return None
-
-
 def _checksum(*parts: object) -> int:
     return crc32(ascii(parts).encode())
-
-
-def _lost(ignored: dict[str, Any], defaulted: dict[str, Any]) -> list[str]:
-    """Return the ignored keys whose values are lost. A value that equals a new field's default is not lost."""
-    defaults, lost = list(defaulted.values()), []
-    for key, value in ignored.items():
-        if value in defaults:
-            defaults.remove(value)
-        else:
-            lost.append(key)
-    return lost if defaults else []
-
-
-def _describe(
-    record: "Unmatched", lost: list[str], defaulted: list[str], until: str = "the open runs have ended"
-) -> str:
-    def names(found: list[str]) -> str:
-        return ", ".join(repr(path("", (*record.path, each)).removeprefix(".")) for each in found[:5])
-
-    return (
-        f"no field reads the stored {names(lost)}, while the default is used for {names(defaulted)}. If the field "
-        f"was renamed, give it validation_alias={truncation.quoted(lost[0])}. Otherwise keep the old field until "
-        f"{until}"
-    )

@@ -21,9 +21,12 @@ class Message(Generic[T]):
     A call gets its answer once the turn that gave it is stored. Answering a signal does nothing.
     """
 
-    def __init__(self, name: str, payload: T, step: int, is_call: bool, state: WorkflowState) -> None:
+    def __init__(
+        self, name: str, payload: T, ended: wire.HistoryEntry.StepEnded, state: WorkflowState
+    ) -> None:
         self.name, self.payload = name, payload
-        self._step, self._is_call, self._state = step, is_call, state
+        self._step, self._is_call, self._is_open = ended.step, ended.call, ended.call_is_open
+        self._state = state
         self._is_answered = False
 
     def __repr__(self) -> str:
@@ -51,7 +54,8 @@ class Message(Generic[T]):
 
         if self._is_call and self._is_answered:
             state.log.warning("call %r was answered twice, and its first answer stands", self.name)
-        elif self._is_call and state.is_recording:
+        elif self._is_open:
+            # This holds during a replay too, since a deploy may have moved the answer to an earlier point.
             state.output.answers[self._step] = answer
         self._is_answered = True
 
@@ -86,4 +90,4 @@ class _Receive(Step):
         return name, self._codecs[name]
 
     def _result(self, ended: wire.HistoryEntry.StepEnded, value: Any) -> Message[Any]:
-        return Message(ended.signal or self._target, value, ended.step, ended.call, self._state)
+        return Message(ended.signal or self._target, value, ended, self._state)

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 
 from perdure._shared.errors import Conflict
 from perdure_server.core.coordination.store import CoordinationStore
+from perdure_server.core.decision import DecisionContext
 from perdure_server.core.kinds.run_request import RunRequestKind
 from perdure_server.core.model.run import Run
 
 _NAMES_SHOWN = 20
 
 
-def refuse_cycle(waiter: Run, target_id: str | None, store: CoordinationStore) -> None:
+def refuse_cycle(waiter: Run, target_id: str | None, store: CoordinationStore, ctx: DecisionContext) -> None:
     """Raise `Conflict` if the run with this id is `waiter`, or waits for it, directly or not."""
     if target_id is None or not (waiter.has_key_slot or waiter.is_watched or waiter.id == target_id):
         return
@@ -32,9 +33,11 @@ def refuse_cycle(waiter: Run, target_id: str | None, store: CoordinationStore) -
                     unvisited.append(awaited)
 
     if waiter.id in reached_from:
-        raise Conflict(
-            f"waiting would be a deadlock, since each of these waits for the next: {_cycle(waiter, reached_from)}"
-        )
+        cycle = _cycle(waiter, reached_from)
+        # The message shows other runs' keys, which may contain their secrets.
+        ctx.changes.inherited_masks += [(waiter.id, run.id) for run in cycle if run and run is not waiter]
+        names = " -> ".join(map(_name, cycle))
+        raise Conflict(f"waiting would be a deadlock, since each of these waits for the next: {names}")
 
 
 def _awaited_by(run: Run, store: CoordinationStore) -> Iterator[str]:
@@ -50,16 +53,19 @@ def _awaited_by(run: Run, store: CoordinationStore) -> Iterator[str]:
             run.run_waits.remove(position)
 
 
-def _cycle(waiter: Run, reached_from: dict[str, Run]) -> str:
+def _cycle(waiter: Run, reached_from: dict[str, Run]) -> list[Run | None]:
+    """Return the runs to name, from the waiter back to the waiter. None stands for those that there is no room for."""
     runs = [waiter]
     while (run := reached_from[runs[-1].id]) is not waiter:
         runs.append(run)
     # A run that waits for its key is left out, since the next run has the same name and key.
-    names = [_name(run) for run in (waiter, *reversed(runs)) if not run.is_waiting]
-    if len(names) > _NAMES_SHOWN:
-        names[_NAMES_SHOWN - 2 : -1] = ["..."]
-    return " -> ".join(names)
+    shown: list[Run | None] = [run for run in (waiter, *reversed(runs)) if not run.is_waiting]
+    if len(shown) > _NAMES_SHOWN:
+        shown[_NAMES_SHOWN - 2 : -1] = [None]
+    return shown
 
 
-def _name(run: Run) -> str:
+def _name(run: Run | None) -> str:
+    if run is None:
+        return "..."
     return f"run {run.id}" if run.key is None else f"{run.name} {run.key!r}"

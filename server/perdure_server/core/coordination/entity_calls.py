@@ -1,6 +1,6 @@
 """Starts and reruns the calls of entities. A call is a run with one stage, which is queued on the entity's key."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from perdure._shared import limits, run_requests, step_identity
@@ -15,13 +15,7 @@ from perdure_server.core.model.entity import EntityCall
 from perdure_server.core.model.run import Run
 
 
-def as_start(
-    app: str,
-    call: run_request_pb2.EntityCall,
-    input_json: str,
-    trace: tuple[str, str],
-    labels: Mapping[str, str] | None = None,
-) -> Start:
+def as_start(app: str, call: run_request_pb2.EntityCall, input_json: str, trace: tuple[str, str]) -> Start:
     run_requests.check_entity_call(call)
     name, key, method = call.entity.name, call.entity.key, run_requests.method_of(call)
     pipeline = pipeline_pb2.Pipeline(
@@ -29,7 +23,6 @@ def as_start(
         key=key,
         if_open=pipeline_pb2.IF_OPEN_QUEUE,
         delay_seconds=call.delay_seconds,
-        labels=labels,
     )
 
     stage = pipeline.stages.add(name=f"{name}.{method}"[-limits.NAME_LENGTH :])

@@ -5,8 +5,6 @@ transaction that completes the call's run. Only one call has the entity's key at
 lock of its own.
 """
 
-from dataclasses import replace
-
 from perdure._shared import limits, validation
 from perdure._shared.enums import RunStatus, StageStatus
 from perdure._shared.errors import Conflict, InvalidRequest, TooLarge
@@ -32,18 +30,16 @@ def key_of(run: Run) -> EntityKey:
 
 def begin(run: Run, call: EntityCall, store: CoordinationStore, ctx: DecisionContext) -> bytes | None:
     """Give the call its copy of the state. Return the error with which the call must fail, if any."""
-    if call.has_begun:
-        return None
-    entity = claim(run, call, store, ctx)
-    call.has_begun = True
-    if call.deletes or not entity.state_size:
-        return None
+    if not call.has_begun:
+        entity = claim(run, call, store, ctx)
+        call.has_begun = True
+        if entity.state_size and not call.deletes:
+            call.state_size = entity.state_size
+            ctx.copy(entity.state_key, _payload_key(run, Payload.STATE), entity.state_size)
+            ctx.changes.inherited_masks.append((run.id, entity.state_id))
 
-    call.state_size = entity.state_size
-    ctx.copy(entity.state_key, _payload_key(run, Payload.STATE), entity.state_size)
-    ctx.changes.inherited_masks.append((run.id, entity.state_id))
     try:
-        size = entity.state_size + run.stages[0].input_size
+        size = call.state_size + run.stages[0].input_size
         validation.check_size(
             size, limits.STATE_AND_INPUT_BYTES, "the entity's state, with the call's input,"
         )
@@ -57,7 +53,7 @@ def claim(run: Run, call: EntityCall, store: CoordinationStore, ctx: DecisionCon
     entity = store.entity(key_of(run))
     if entity is None or entity.has_expired(ctx.now):
         entity = _without_state(run, entity, ctx)
-    entity = replace(entity, last_call=run.id, expires_at=None)
+    entity = entity._replace(last_call=run.id, expires_at=None)
     call.claim = [entity.state_id, entity.state_size, entity.last_call, entity.updated_at, entity.idle_ttl]
     _write(entity, ctx)
     return entity
@@ -95,19 +91,19 @@ def finish(run: Run, call: EntityCall, ctx: DecisionContext) -> None:
 
     if run.status is RunStatus.COMPLETED and run.stages[0].status is StageStatus.COMPLETED:
         if call.deletes:
-            entity = replace(_without_state(run, entity, ctx), last_call=run.id)
+            entity = _without_state(run, entity, ctx)._replace(last_call=run.id)
         elif call.new_state_size:
             ctx.copy(new_state, entity.state_key, call.new_state_size)
             ctx.changes.inherited_masks.append((entity.state_id, run.id))
-            entity = replace(
-                entity, state_size=call.new_state_size, updated_at=ctx.now, idle_ttl=call.new_idle_ttl
+            entity = entity._replace(
+                state_size=call.new_state_size, updated_at=ctx.now, idle_ttl=call.new_idle_ttl
             )
 
     if call.new_state_size and ctx.changes.payloads.pop(new_state, None) is None:
         ctx.changes.dropped_new_states[run.id, 0] = call.new_state_size
     call.new_state_size = 0
     lifetime = entity.idle_ttl if entity.state_size else _STATELESS_SECONDS
-    _write(replace(entity, expires_at=lifetime and ctx.now + lifetime), ctx)
+    _write(entity._replace(expires_at=lifetime and ctx.now + lifetime), ctx)
 
 
 def check_rerun(run: Run, call: EntityCall, entity: Entity | None, queue: AdmissionQueue, now: float) -> None:

@@ -69,7 +69,7 @@ class _Sender:
             case "cancel":
                 return self._cancel(request.cancel)
             case "send_to_entity":
-                return json.dumps(self._send_to_entity(self._as_start(request.send_to_entity)))
+                return json.dumps(self._send_start(self._as_start(request.send_to_entity)))
             case "state_of":
                 return self._read_state(request.state_of)
             case "call":
@@ -84,9 +84,7 @@ class _Sender:
         run = self._run
         pipeline = definitions.read(run, self._stage.position, self._store)
         start = starts.Start(run.app, pipeline, request.idempotency_key, run.traceparent, run.tracestate)
-        run_id = starts.start(start, self._store, self._ctx).run_id
-        self._note_sent(run_id)
-        return json.dumps(run_id)
+        return json.dumps(self._send_start(start))
 
     def _signal(self, request: wire.RunRequest.Message) -> str:
         target = self._target(request.run_id)
@@ -111,7 +109,7 @@ class _Sender:
 
     def _await_result(self, run_id: str) -> None:
         target = self._target(run_id)
-        deadlocks.refuse_cycle(self._run, target.id, self._store)
+        deadlocks.refuse_cycle(self._run, target.id, self._store, self._ctx)
         self._note_sent()
         watches.await_outcome(self._run, self._stage, target, 0, self._store, self._ctx)
 
@@ -122,12 +120,13 @@ class _Sender:
         earlier = store.earlier_start(start.app, start.idempotency_key)
         if earlier is not None:
             self._target(earlier.run_id)
-        deadlocks.refuse_cycle(self._run, earlier.run_id if earlier else queue.holder, store)
+        deadlocks.refuse_cycle(self._run, earlier.run_id if earlier else queue.holder, store, self._ctx)
 
-        target = self._target(self._send_to_entity(start))
+        target = self._target(self._send_start(start))
         watches.await_outcome(self._run, self._stage, target, 0, store, self._ctx)
 
-    def _send_to_entity(self, start: starts.Start) -> str:
+    def _send_start(self, start: starts.Start) -> str:
+        start = start._replace(sender_labels=inherited_labels.of(self._run, self._stage))
         run_id = starts.start(start, self._store, self._ctx).run_id
         self._note_sent(run_id)
         return run_id
@@ -142,8 +141,7 @@ class _Sender:
 
     def _as_start(self, call: wire.EntityCall) -> starts.Start:
         run = self._run
-        labels = inherited_labels.of(run, self._stage)
-        return entity_calls.as_start(run.app, call, self._input(), (run.traceparent, run.tracestate), labels)
+        return entity_calls.as_start(run.app, call, self._input(), (run.traceparent, run.tracestate))
 
     def _target(self, run_id: str) -> Run:
         target = self._store.run(self._run.app, run_id)

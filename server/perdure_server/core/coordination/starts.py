@@ -1,5 +1,6 @@
 """Decides what a start does: create a run, use one that exists, or be refused. See `IfOpen` in pipeline.proto."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from perdure._shared import limits, truncation
@@ -18,6 +19,7 @@ from perdure_server.core.runs import run_context, starting
 from perdure_server.core.runs.fingerprints import fingerprint
 from perdure_server.core.runs.starting import PreparedRun
 from perdure_server.core.waits import signal_delivery
+from perdure_server.core.workflows import inherited_labels
 
 
 class Start(NamedTuple):
@@ -29,6 +31,8 @@ class Start(NamedTuple):
     traceparent: str = ""
     tracestate: str = ""
     entity_call: EntityCall | None = None
+    # The labels of the run that sends the request. They are no part of it, so another sender can repeat it.
+    sender_labels: Mapping[str, str] | None = None
 
     @property
     def queue_name(self) -> str | None:
@@ -59,6 +63,9 @@ def start(request: Start, store: CoordinationStore, ctx: DecisionContext) -> Sta
             )
         return Started(earlier.run_id, existed=True)
 
+    if request.sender_labels:
+        pipeline = inherited_labels.added_to(pipeline, request.sender_labels)
+        request = request._replace(pipeline=pipeline)
     prepared = starting.prepare(app, pipeline, ctx, request.traceparent, request.tracestate)
     if idempotency_key:
         prepared.run.idempotency_key, prepared.run.fingerprint = idempotency_key, hashed
@@ -101,9 +108,12 @@ def _current_run(request: Start, queue: AdmissionQueue, store: CoordinationStore
     run = existing_run(store, queue.app, queue.holder)
     admission.require_followed_up(run)
     if request.if_open == IF_OPEN_USE and is_on_its_way_out(run, queue):
-        if following := store.first_waiting(queue, queue.replaced_to):
+        ticket = queue.replaced_to
+        while following := store.first_waiting(queue, ticket):
             admission.require_followed_up(following)
-            return following
+            if following.status is not RunStatus.CANCELLING:
+                return following
+            ticket = following.ticket or 0
         if request.pipeline.HasField("signal"):
             return None
     return run

@@ -71,7 +71,9 @@ def _to_pass_on(run: Run, admission: Admission) -> list[Signal]:
 def _move(signal: Signal, run: Run, successor: Run, ctx: DecisionContext) -> None:
     run.unread.take(signal.number)
     run.unread_count -= 1
-    ctx.changes.signals.setdefault((run.id, signal.number), signal).unread = False
+    spent = ctx.changes.signals.setdefault((run.id, signal.number), signal)
+    spent.unread, spent.spent_at = False, ctx.now
+    ctx.changes.dropped_signals[run.id, signal.number] = signal.size
 
     successor.signal_count += 1
     moved = Signal(successor.signal_count, signal.name, signal.size, sent_at=ctx.now, came_with_start=True)

@@ -1,7 +1,7 @@
 """The records of an entity and of its calls. See `coordination/entity_state.py`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from perdure_server.core.payloads import Payload, PayloadKey
 
@@ -9,8 +9,7 @@ from perdure_server.core.payloads import Payload, PayloadKey
 EntityKey = tuple[str, str, str]
 
 
-@dataclass(frozen=True, slots=True)
-class Entity:
+class Entity(NamedTuple):
     """An entity's row. Only the call that has the entity's key may write it."""
 
     app: str

@@ -74,4 +74,4 @@ def read(run_id: str, state: CallState, text: str) -> str | Error:
             raise Conflict(
                 f"the workflow of run {run_id} took the call, but continued as new without answering it"
             )
-    raise Conflict(f"run {run_id} ended without answering the call")
+    raise Conflict(f"run {run_id} ended without answering the call; its result says how it ended")

@@ -182,6 +182,7 @@ def _describe_outcome(run: Run, child: Stage, draft: Draft) -> None:
                 (kind.taken_name or kind.signal) if kind.other_signals else "",
                 kind.took_call,
             )
+            ended.call_is_open = kind.taken in run.open_calls
             draft.size += ended.ByteSize()
         return
 

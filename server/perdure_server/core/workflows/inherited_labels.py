@@ -1,5 +1,7 @@
 """A run that a workflow starts inherits labels, so that limits for each customer or tenant apply to it too."""
 
+from collections.abc import Mapping
+
 from perdure._shared import limits
 from perdure.v1 import pipeline_pb2
 from perdure_server.core.graph import specs
@@ -14,9 +16,9 @@ def of(run: Run, step: Stage) -> dict[str, str]:
     return dict(sorted((run.labels | specs.read(owner.spec).labels).items())[: limits.LABELS])
 
 
-def added_to(given: pipeline_pb2.Pipeline, run: Run, step: Stage) -> pipeline_pb2.Pipeline:
+def added_to(given: pipeline_pb2.Pipeline, labels: Mapping[str, str]) -> pipeline_pb2.Pipeline:
     """Return a copy of the pipeline, with as many of the inherited labels as fit beside its own."""
-    inherited = [each for each in of(run, step).items() if each[0] not in given.labels]
+    inherited = [each for each in labels.items() if each[0] not in given.labels]
     pipeline = pipeline_pb2.Pipeline(labels=dict(inherited[: max(limits.LABELS - len(given.labels), 0)]))
     pipeline.MergeFrom(given)
     return pipeline

@@ -232,13 +232,13 @@ def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, ctx: Dec
 
     If the start depends on other runs, its pipeline is only stored, for the run's follow-up to start.
     """
-    pipeline = inherited_labels.added_to(pipeline, run, child)
     if isinstance(child.kind, RunRequestKind):
         child.kind.start_cost = definitions.start_cost(pipeline)
         child.kind.start_queue = queue_of_key(pipeline.name, pipeline.key) if pipeline.key else None
         definitions.store(run, child.position, pipeline, ctx)
         return
 
+    pipeline = inherited_labels.added_to(pipeline, inherited_labels.of(run, child))
     try:
         started = starting.start(run.app, pipeline, ctx, run.traceparent, run.tracestate)
     except InvalidRequest as error:

@@ -61,6 +61,9 @@ class Command(Part, Generic[Answer]):
         """
         return not self.is_abandoned
 
+    def begin_wait(self, txn: Transaction) -> None:
+        """Prepare for `answer`, in the transaction that finds the last part decided. This may set `topics`."""
+
     def payload_keys(self, txn: Transaction) -> Iterable[PayloadKey]:
         """Return the payloads that `answer` needs. The small ones are then read into `Transaction.answer_payloads`."""
         return ()

@@ -1,15 +1,20 @@
-"""The command that sends a call to a run, and waits for its answer."""
+"""The commands that send a call to a run or to an entity, and wait for its answer."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from perdure._shared.errors import NotFound, Unavailable
 from perdure.v1 import run_service_pb2 as wire
+from perdure.v1.entity_service_pb2 import CallEntityRequest, CallEntityResponse
 from perdure_server.core import hints
+from perdure_server.core.coordination import entity_calls
 from perdure_server.core.model.unread_signals import CallState
 from perdure_server.core.payloads import PayloadKey
 from perdure_server.core.waits import calls, signal_delivery
 from perdure_server.engine.commands.base import Command
+from perdure_server.engine.commands.run_commands import AwaitRun, RunState, StartsRun
 from perdure_server.engine.coordination.store import Store
+from perdure_server.engine.parts import Part
 from perdure_server.engine.transaction import Transaction
 from perdure_server.engine.waiters import CALL_ANSWERED
 
@@ -53,9 +58,7 @@ class Call(Command[CallOutcome]):
         return [calls.answer_key(self.watched_run, self._number)] if self._state in calls.WITH_PAYLOAD else []
 
     def answer(self, txn: Transaction) -> CallOutcome | None:
-        if self.committed_in not in (None, txn.timeline):
-            # The database may have lost the call, and given its number to another. The caller sends it again.
-            raise Unavailable("the server's database was away while the call was waiting")
+        _refuse_if_lost(self, txn)
         if self._state is None:
             raise NotFound(f"run {self.watched_run} has been deleted")
         if self._state is CallState.OPEN:
@@ -67,3 +70,50 @@ class Call(Command[CallOutcome]):
 
     def give_up(self) -> CallOutcome:
         return CallOutcome(self._number, CallState.OPEN)
+
+
+class SendToEntity(StartsRun[CallEntityResponse]):
+    """Stores a call of an entity."""
+
+    reply_type = CallEntityResponse
+
+    def __init__(self, app: str, request: CallEntityRequest) -> None:
+        input_json = hints.attach(request.input_json, request.input_hints)
+        trace = (request.traceparent, request.tracestate)
+        super().__init__(request, entity_calls.as_start(app, request.call, input_json, trace))
+
+
+class CallEntity(Command[tuple[CallEntityResponse, RunState]]):
+    """Stores a call of an entity, and waits until its run has ended. One command for both saves a transaction."""
+
+    is_sheddable = True
+
+    def __init__(self, send: SendToEntity) -> None:
+        super().__init__(send.app)
+        self._send, self.size = send, send.size
+
+    def parts(self) -> Sequence[Part]:
+        return (self._send,)
+
+    def begin_wait(self, txn: Transaction) -> None:
+        self._started = self._send.answer(txn)
+        self._wait = AwaitRun(self.app, self._started.run_id, with_output=True)
+        self.topics, self.watched_run = self._wait.topics, self._wait.watched_run
+        txn.peek([self.watched_run])
+
+    def payload_keys(self, txn: Transaction) -> Iterable[PayloadKey]:
+        return self._wait.payload_keys(txn)
+
+    def answer(self, txn: Transaction) -> tuple[CallEntityResponse, RunState] | None:
+        _refuse_if_lost(self._send, txn)
+        state = self._wait.answer(txn)
+        return state and (self._started, state)
+
+    def give_up(self) -> tuple[CallEntityResponse, RunState]:
+        return self._started, self._wait.give_up()
+
+
+def _refuse_if_lost(call: Part, txn: Transaction) -> None:
+    """Have the caller send the call again, if the database may have lost it and given its number to another."""
+    if call.committed_in not in (None, txn.timeline):
+        raise Unavailable("the server's database was away while the call was waiting")

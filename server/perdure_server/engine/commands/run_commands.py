@@ -1,14 +1,13 @@
-"""The commands that start a run or call an entity, wait for a run, and write a log line that belongs to no run."""
+"""The commands that start a run, wait for a run, and write a log line that belongs to no run."""
 
 from math import inf
 from typing import Any, NamedTuple
 
 from perdure._shared import limits, validation
 from perdure._shared.enums import RunStatus
-from perdure.v1 import entity_service_pb2, log_service_pb2, run_service_pb2
-from perdure_server.core import hints
+from perdure.v1 import log_service_pb2, run_service_pb2
 from perdure_server.core.attempts import heartbeat_data
-from perdure_server.core.coordination import entity_calls, starts
+from perdure_server.core.coordination import starts
 from perdure_server.core.model.admission import AdmissionQueue
 from perdure_server.core.payloads import Payload, PayloadKey
 from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR
@@ -64,17 +63,6 @@ class Start(StartsRun[run_service_pb2.StartRunResponse]):
         )
 
 
-class CallEntity(StartsRun[entity_service_pb2.CallEntityResponse]):
-    """Stores a call of an entity. The caller then waits for its run as for any other."""
-
-    reply_type = entity_service_pb2.CallEntityResponse
-
-    def __init__(self, app: str, request: entity_service_pb2.CallEntityRequest) -> None:
-        input_json = hints.attach(request.input_json, request.input_hints)
-        trace = (request.traceparent, request.tracestate)
-        super().__init__(request, entity_calls.as_start(app, request.call, input_json, trace))
-
-
 class WriteLog(Mutation[log_service_pb2.WriteLogResponse]):
     reply_type = log_service_pb2.WriteLogResponse
 
@@ -106,9 +94,10 @@ class AwaitRun(Command[RunState]):
         # many such commands go into one batch.
         self.size = 128 * limits.KIB if with_output else 0
         self._after_version = inf if after_version is None else after_version
-
-    def decide(self, txn: Transaction) -> None:
         self._first_state: RunState | None = None
+
+    def begin_wait(self, txn: Transaction) -> None:
+        self._first_state = None
 
     def payload_keys(self, txn: Transaction) -> list[PayloadKey]:
         run = txn.find_read_only(self.app, self.watched_run)

@@ -67,7 +67,7 @@ def of_contents(changes: Changes) -> Iterator[bulk.Write]:
     if changes.context_keys:
         yield from _context(changes)
     if changes.entities:
-        yield bulk.upsert(tables.entities, list(map(row_format.entity_row, changes.entities.values())))
+        yield bulk.upsert(tables.entities, list(changes.entities.values()))
     if changes.watches:
         watches = [each for of_target in changes.watches.values() for each in of_target.items()]
         yield bulk.upsert(tables.watches, [watch for watch, exists in watches if exists])

@@ -1,6 +1,7 @@
 """Serves GetRun and GetCurrentRun, and builds the run summaries that other views include."""
 
 from perdure._shared import limits, validation
+from perdure._shared.enums import RunStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.attempts import failures
@@ -128,9 +129,12 @@ def get_current_run(reader: ViewReader, request: wire.GetCurrentRunRequest) -> w
             following = coordination.waiting_after(
                 reader.connection, key, queue.replaced_to, _WAITING_CHECKED
             )
+            waiting = reader.runs(each for _, each in following)
             candidates[:0] = sorted(
-                reader.runs(each for _, each in following), key=lambda run: run.ticket or 0
+                (run for run in waiting if run.status is not RunStatus.CANCELLING),
+                key=lambda run: run.ticket or 0,
             )
+            candidates += waiting
         for run in candidates:
             if not run.status.is_terminal:
                 return wire.GetCurrentRunResponse(run_id=run.id)
