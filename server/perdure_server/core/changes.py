@@ -18,6 +18,22 @@ from perdure_server.core.payloads import PayloadKey
 AttemptKey = tuple[str, int, int]
 
 
+class Inheritance(NamedTuple):
+    """The heir got a payload from the source, and so masks the source's secrets too.
+
+    Each is the id of a run, or an entity's `state_id`.
+    """
+
+    heir: str
+    source: str
+    # All that the heir got, as texts or keys of payloads, if it is known. A long-lived heir has any number of sources,
+    # so it keeps only the secrets that occur there.
+    given: tuple[str | PayloadKey, ...] = ()
+    # The heir is an entity's state, which `given` has replaced.
+    is_to_state: bool = False
+    is_from_state: bool = False
+
+
 class Copy(NamedTuple):
     """The source of a payload that is to be copied in the database, and its size in bytes."""
 
@@ -112,9 +128,7 @@ class Changes:
     context_keys: set[tuple[str, str]] = field(default_factory=set)
     # The secrets that views must mask, each as a run's id and the secret's JSON.
     masks: set[tuple[str, str]] = field(default_factory=set)
-    # Pairs of the ids of a run and of another from which it got a payload, in order. The first run masks the other's
-    # secrets too, since it may have been given them. Either id can also be an entity's `state_id`.
-    inherited_masks: list[tuple[str, str]] = field(default_factory=list)
+    inherited_masks: list[Inheritance] = field(default_factory=list)
     logs: list[LogLine] = field(default_factory=list)
     entities: dict[EntityKey, Entity] = field(default_factory=dict)
     # By the target's id: each watch that was added (True) or dropped (False).

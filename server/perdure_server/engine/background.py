@@ -84,6 +84,7 @@ class BackgroundWork:
 
     def note_commit(self, txn: Transaction) -> None:
         self._enforcer.note_commit(txn)
+        self.follow_ups.note_commit(txn)
 
     def note_remote_changes(self, remote: RemoteChanges) -> None:
         """Remember the work that another server has announced."""

@@ -31,6 +31,7 @@ from perdure_server.engine.parts import Outcome, Part
 from perdure_server.engine.policies.limiter_set import LimiterSet
 from perdure_server.engine.run_cache import RunCache
 from perdure_server.engine.run_loader import RunLoader
+from perdure_server.masking.masker import secrets_in
 from perdure_server.store import bulk, tables
 from perdure_server.store.queries import (
     masks,
@@ -314,8 +315,12 @@ class Transaction:
         changes = self.ctx.changes
         if not changes.masks and not changes.inherited_masks:
             return writes.of_contents(changes)
-        return chain(
-            [bulk.upsert(tables.masks, masks.new_rows(self.connection, changes))], writes.of_contents(changes)
+        return chain(masks.writes(self.connection, changes, self._find_secrets), writes.of_contents(changes))
+
+    def _find_secrets(self, secrets_json: list[str], given: tuple[str | PayloadKey, ...]) -> Container[str]:
+        payloads = self.payloads([each for each in given if not isinstance(each, str)])
+        return secrets_in(
+            secrets_json, [*(each for each in given if isinstance(each, str)), *payloads.values()]
         )
 
     def _fresh_or_stored(

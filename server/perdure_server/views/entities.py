@@ -12,9 +12,9 @@ from perdure_server.core.coordination import entity_state
 from perdure_server.core.model.admission import AdmissionQueue
 from perdure_server.core.model.entity import Entity, EntityCall
 from perdure_server.core.model.run import Run
+from perdure_server.masking.masker import Masker
 from perdure_server.store import bulk, tables
 from perdure_server.store.queries import coordination, payload_reads
-from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.replies import fitting, page_size, timestamp
 

@@ -12,8 +12,8 @@ from google.protobuf.message import Message
 from perdure._shared.errors import NotFound
 from perdure.v1 import pipeline_pb2, run_pb2
 from perdure.v1.worker_service_pb2 import HandlerOffer
+from perdure_server.masking.masker import Masker
 from perdure_server.store import inline, row_format, tables
-from perdure_server.views.masking.masker import Masker
 
 _run, _stage = tables.runs.c, tables.stages.c
 

@@ -260,3 +260,33 @@ def test_a_reply_that_a_deploy_has_moved_to_an_earlier_point_is_still_given(time
     replies_first = True
     timed.restart(after=20)
     assert timed.client.get_run(run.id).call("ask", id="a", timeout=10) == "early"
+
+
+def test_a_run_that_is_rerun_while_it_compensates_for_a_skip_keeps_its_unread_calls(timed, job):
+    run = timed.start(job, "a")
+    leave(run, "unknown", id="unread")
+    timed.advance()
+    run.skip("job")
+    run.rerun("job")
+    timed.advance(100)
+    leave(run, "unknown", id="unread")
+
+
+@pytest.mark.parametrize("then", ["returns", "raises", "continues", "waits"])
+def test_answers_that_are_too_large_for_one_turn_all_arrive(timed, then):
+    @timed.app.workflow
+    async def crowd(count: int):
+        for message in [await workflow.receive("ask") for _ in range(count)]:
+            message.reply("x" * 2_000_000)
+        if then == "raises":
+            raise Failure("enough")
+        if then == "continues" and count:
+            workflow.continue_as_new(0)
+        if then == "waits":
+            await asyncio.sleep(10)
+
+    run, ids = timed.start(crowd, 17), [f"call-{number}" for number in range(17)]
+    for id in ids:
+        leave(run, "ask", id=id)
+    assert run.wait(30).status == ("FAILED" if then == "raises" else "COMPLETED")
+    assert {len(run.call("ask", id=id)) for id in ids} == {2_000_000}

@@ -1,6 +1,7 @@
 """An entity's calls run one at a time, and its state commits with each call's result."""
 
 import asyncio
+import json
 import re
 import uuid
 from contextlib import suppress
@@ -25,6 +26,7 @@ from perdure import (
 )
 from perdure.testing import replay
 from perdure.v1.entity_service_pb2 import GetEntityRequest
+from perdure_server.store.queries import masks
 from tests.support.timed import DAY, HOUR
 
 
@@ -195,26 +197,14 @@ def test_a_failed_call_can_be_rerun_only_until_a_later_one_has_begun(timed, Acco
     assert account.state().notes == ["first"]
 
 
-def test_a_call_that_is_rerun_while_it_compensates_for_a_skip_still_commits_the_state(timed):
-    @timed.app.entity
-    class Counter(BaseModel):
-        count: int = 0
-
-        async def bump(self) -> int:
-            try:
-                await asyncio.sleep(5)
-            except asyncio.CancelledError:
-                await asyncio.sleep(10)
-                raise
-            self.count += 1
-            return self.count
-
-    counter = timed.client.entity(Counter, "a")
-    first, behind = counter.send(Counter.bump), counter.send(Counter.bump)
-    timed.advance(1)
-    first.skip("Counter.bump")
-    first.rerun("Counter.bump")
-    assert (first.result(10), behind.result(10), counter.state().count) == (1, 2, 2)
+def test_an_open_call_cannot_be_skipped_and_a_failed_one_can(timed, Account):
+    account = timed.client.entity(Account, "a")
+    with pytest.raises(Conflict, match="would take a skip for success; cancel it"):
+        account.send(Account.note, "open").skip("Account.note")
+    failed = account.send(Account.add, Decimal(-1))
+    failed.wait(10)
+    failed.skip("Account.add")
+    assert (failed.wait(10).status, account.state()) == ("COMPLETED", Account(notes=["open"]))
 
 
 def test_delete_takes_its_turn_and_a_later_call_starts_afresh(timed, Account):
@@ -518,3 +508,40 @@ def test_the_name_of_a_cycle_masks_the_secrets_of_its_runs(timed):
     shown = repr(closer.wait(10)) + repr(closer.view())
     assert "-> awaiter" in shown
     assert "hush" not in shown
+
+
+def test_an_entity_and_a_called_run_keep_only_the_secrets_that_they_were_given(timed, monkeypatch):
+    monkeypatch.setattr(masks, "_MAX_ROWS", 30)
+
+    @timed.app.entity
+    class Session(BaseModel):
+        first: str = ""
+        latest: str = ""
+
+        async def refresh(self, token: str) -> None:
+            self.first, self.latest = self.first or token, token
+
+    @timed.app.workflow
+    async def desk():
+        while message := await workflow.receive("note", str):
+            if message.payload:
+                workflow.values["noted"] = message.payload
+            message.reply()
+
+    @timed.app.workflow
+    async def caller(number: int) -> str:
+        await workflow.entity(Session, "s").call(Session.refresh, workflow.values["token"])
+        await workflow.get_run(desk_run.id).call("note", workflow.values["token"] if number == 30 else "")
+        return "plain text"
+
+    desk_run = timed.start(desk)
+    for number in range(40):
+        run = timed.start(caller, number, secrets={"token": f"token-{number}-hush"})
+        run.result(10)
+
+    assert run.view().stages["caller"].output == "plain text"
+    assert desk_run.view().values == {"noted": "[REDACTED]"}
+    shown = timed.raw.entities.GetEntity(GetEntityRequest(entity={"name": "Session", "key": "s"}))
+    assert json.loads(shown.state_json) == {"first": "[REDACTED]", "latest": "[REDACTED]"}
+    for call in timed.client.runs(name="Session"):
+        assert "hush" not in str(timed.client.get_run(call.id).history())

@@ -337,3 +337,11 @@ def test_a_start_passes_over_a_waiting_run_that_is_being_cancelled(timed, job):
     new = timed.start(job, "new", key="k", signal=("go", None))
     assert (new.existed, timed.client.current_run(job, "k").id) == (False, new.id)
     assert new.result(10) == "new"
+
+
+def test_a_run_that_completes_without_ever_having_its_key_still_gets_a_successor(timed, job):
+    holder = timed.start(job, "holder", key="k")
+    skipped = timed.start(job, "skipped", key="k", if_open="queue", signal=("go", None))
+    skipped.skip("job")
+    finish(timed, holder)
+    assert timed.client.get_run(skipped.view().successor).result(10) == "skipped"

@@ -3,7 +3,7 @@
 from perdure._definitions.entity import EntityDefinition
 from perdure._payloads.codec import Packed
 from perdure._shared import limits, truncation
-from perdure._shared.errors import InvalidRequest
+from perdure._shared.errors import Failure, InvalidRequest
 from perdure._shared.log_levels import wire_level
 from perdure._worker import outcomes
 from perdure._workflow.failures import errors
@@ -16,7 +16,7 @@ _STEPS_BYTES = 16 * limits.MIB
 # A turn sends no more steps once its `workflow.start` steps have this many stages in all. The step that
 # crosses this threshold may add up to STAGES more, so the total stays within STAGES_STARTED_BY_TURN.
 _STARTED_STAGES = limits.STAGES_STARTED_BY_TURN - limits.STAGES
-_LOGS_BYTES = 4 * limits.MIB
+_LOGS_BYTES = _ANSWERS_BYTES = 4 * limits.MIB
 _NO_OUTPUT = TurnOutput()
 
 
@@ -38,8 +38,12 @@ def turn_result(instance: WorkflowInstance) -> wire.Result:
         if isinstance(values, WorkflowValues):
             turn.published.update(values.checksums)
 
+        if instance.state.output.answers:
+            _add_answers(instance.state.output.answers, turn)
         if instance.has_ended:
-            _add_ending(instance, turn)
+            # The end of a workflow would close the calls whose answers are still to be sent.
+            if not turn.more:
+                _add_ending(instance, turn)
         else:
             _add_steps(instance, turn)
             if (unretrieved := next(instance.unhandled_errors.unretrieved_errors(), None)) is not None:
@@ -63,6 +67,7 @@ def _add_output(instance: WorkflowInstance, result: wire.Result) -> None:
     instance.state.output = TurnOutput(
         cancels=[each for each in output.cancels if each.step > recorded],
         shielded=[number for number in output.shielded if number > recorded],
+        answers=output.answers,
     )
 
     turn.cancels.extend(each for each in output.cancels if each.step <= recorded)
@@ -70,14 +75,23 @@ def _add_output(instance: WorkflowInstance, result: wire.Result) -> None:
     turn.refused_signals.extend(output.refused_signals)
     turn.filled.extend(output.filled)
     turn.patches.update(output.patches)
-    for step, answer in output.answers.items():
-        if isinstance(answer, Packed):
-            turn.answers.add(step=step, reply_json=answer.json, reply_hints=answer.hints)
-        else:
-            turn.answers.add(step=step, refusal=outcomes.describe(answer))
     turn.labels.update({key: value for key, value in output.labels.items() if value is not None})
     turn.deleted_labels.extend(key for key, value in output.labels.items() if value is None)
     _add_logs_and_secrets(output, result.notes)
+
+
+def _add_answers(answers: dict[int, Packed | Failure], turn: wire.TurnResult) -> None:
+    """Move as many answers into the result as fit. `more` asks the server for another turn for the rest."""
+    room = _ANSWERS_BYTES
+    for step in list(answers):
+        if room <= 0:
+            break
+        if isinstance(answer := answers.pop(step), Packed):
+            added = turn.answers.add(step=step, reply_json=answer.json, reply_hints=answer.hints)
+        else:
+            added = turn.answers.add(step=step, refusal=outcomes.describe(answer))
+        room -= added.ByteSize()
+    turn.more = bool(answers)
 
 
 def _add_steps(instance: WorkflowInstance, turn: wire.TurnResult) -> None:
@@ -91,7 +105,7 @@ def _add_steps(instance: WorkflowInstance, turn: wire.TurnResult) -> None:
             stage_room -= len(new.start_run.stages)
 
     state.recorded_steps += len(steps)
-    turn.more = bool(state.pending_steps)
+    turn.more |= bool(state.pending_steps)
 
 
 def _add_ending(instance: WorkflowInstance, turn: wire.TurnResult) -> None:

@@ -8,6 +8,7 @@ two servers can't each add half of one.
 from collections.abc import Iterator
 
 from perdure._shared.errors import Conflict
+from perdure_server.core.changes import Inheritance
 from perdure_server.core.coordination.store import CoordinationStore
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.kinds.run_request import RunRequestKind
@@ -35,7 +36,9 @@ def refuse_cycle(waiter: Run, target_id: str | None, store: CoordinationStore, c
     if waiter.id in reached_from:
         cycle = _cycle(waiter, reached_from)
         # The message shows other runs' keys, which may contain their secrets.
-        ctx.changes.inherited_masks += [(waiter.id, run.id) for run in cycle if run and run is not waiter]
+        ctx.changes.inherited_masks += [
+            Inheritance(waiter.id, run.id) for run in cycle if run and run is not waiter
+        ]
         names = " -> ".join(map(_name, cycle))
         raise Conflict(f"waiting would be a deadlock, since each of these waits for the next: {names}")
 

@@ -12,6 +12,7 @@ from perdure.v1.worker_service_pb2 import TurnResult
 from perdure.v1.workflow_pb2 import EntityUpdate
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures
+from perdure_server.core.changes import Inheritance
 from perdure_server.core.coordination.store import CoordinationStore
 from perdure_server.core.costs import LINE_COST
 from perdure_server.core.decision import DecisionContext
@@ -36,7 +37,7 @@ def begin(run: Run, call: EntityCall, store: CoordinationStore, ctx: DecisionCon
         if entity.state_size and not call.deletes:
             call.state_size = entity.state_size
             ctx.copy(entity.state_key, _payload_key(run, Payload.STATE), entity.state_size)
-            ctx.changes.inherited_masks.append((run.id, entity.state_id))
+            ctx.changes.inherited_masks.append(Inheritance(run.id, entity.state_id, is_from_state=True))
 
     try:
         size = call.state_size + run.stages[0].input_size
@@ -94,7 +95,8 @@ def finish(run: Run, call: EntityCall, ctx: DecisionContext) -> None:
             entity = _without_state(run, entity, ctx)._replace(last_call=run.id)
         elif call.new_state_size:
             ctx.copy(new_state, entity.state_key, call.new_state_size)
-            ctx.changes.inherited_masks.append((entity.state_id, run.id))
+            given = (entity.key, entity.state_key)
+            ctx.changes.inherited_masks.append(Inheritance(entity.state_id, run.id, given, is_to_state=True))
             entity = entity._replace(
                 state_size=call.new_state_size, updated_at=ctx.now, idle_ttl=call.new_idle_ttl
             )

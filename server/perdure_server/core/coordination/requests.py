@@ -10,6 +10,7 @@ from perdure._shared import truncation
 from perdure._shared.enums import StageStatus
 from perdure._shared.errors import NotFound, PerdureError
 from perdure.v1 import run_request_pb2 as wire
+from perdure_server.core.changes import Inheritance
 from perdure_server.core.coordination import deadlocks, definitions, entity_calls, starts, watches
 from perdure_server.core.coordination.store import CoordinationStore
 from perdure_server.core.decision import DecisionContext
@@ -87,11 +88,9 @@ class _Sender:
         return json.dumps(self._send_start(start))
 
     def _signal(self, request: wire.RunRequest.Message) -> str:
-        target = self._target(request.run_id)
-        result = signal_delivery.send_signal(
-            target, request.name, self._input(), request.id, self._store, self._ctx
-        )
-        self._note_sent(target.id)
+        target, message = self._target(request.run_id), (request.name, self._input(), request.id)
+        result = signal_delivery.send_signal(target, *message, self._store, self._ctx)
+        self._note_sent(target.id, *message)
         return json.dumps(result.value)
 
     def _cancel(self, request: wire.RunRequest.Cancel) -> str:
@@ -100,11 +99,10 @@ class _Sender:
         return "null"
 
     def _call(self, request: wire.RunRequest.Message) -> None:
-        target, call_id = self._target(request.run_id), request.id or self._default_id()
-        number = signal_delivery.send_call(
-            target, request.name, self._input(), call_id, self._store, self._ctx
-        )
-        self._note_sent(target.id)
+        target = self._target(request.run_id)
+        message = (request.name, self._input(), request.id or self._default_id())
+        number = signal_delivery.send_call(target, *message, self._store, self._ctx)
+        self._note_sent(target.id, *message)
         watches.await_outcome(self._run, self._stage, target, number, self._store, self._ctx)
 
     def _await_result(self, run_id: str) -> None:
@@ -136,7 +134,9 @@ class _Sender:
         self._note_sent()
         if entity is None or not entity.has_state(self._ctx.now):
             return "{}"
-        self._ctx.changes.inherited_masks.append((self._run.id, entity.state_id))
+        self._ctx.changes.inherited_masks.append(
+            Inheritance(self._run.id, entity.state_id, is_from_state=True)
+        )
         return self._store.payload(entity.state_key)
 
     def _as_start(self, call: wire.EntityCall) -> starts.Start:
@@ -157,9 +157,9 @@ class _Sender:
         assert self._stage.step is not None
         return f"{idempotency.key_of(self._run, self._stage)}-{self._stage.step.input_digest}"
 
-    def _note_sent(self, recipient_id: str | None = None) -> None:
+    def _note_sent(self, recipient_id: str | None = None, *given: str) -> None:
         """Record that the request has taken effect. A run that got a payload must mask this run's secrets."""
         RunRequestKind.of(self._stage).was_sent = True
         self._ctx.touch(self._run, self._stage)
         if recipient_id is not None:
-            self._ctx.changes.inherited_masks.append((recipient_id, self._run.id))
+            self._ctx.changes.inherited_masks.append(Inheritance(recipient_id, self._run.id, given))

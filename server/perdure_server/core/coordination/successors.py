@@ -7,6 +7,7 @@ just then must not take the signal with it.
 from operator import attrgetter
 
 from perdure.v1.pipeline_pb2 import Pipeline
+from perdure_server.core.changes import Inheritance
 from perdure_server.core.coordination import definitions
 from perdure_server.core.coordination.store import CoordinationStore
 from perdure_server.core.costs import LINE_COST
@@ -46,10 +47,11 @@ def start(run: Run, store: CoordinationStore, ctx: DecisionContext) -> None:
         starting.prepare(run.app, pipeline, ctx, run.traceparent, run.tracestate), ctx
     )
     keep_definition(successor, pipeline, ctx)
-    ctx.changes.inherited_masks.append((successor.id, run.id))
-    # Its own follow-up would put it at the back of the queue.
-    successor.follow_up_at = None
-    del ctx.changes.follow_ups[successor.id]
+    ctx.changes.inherited_masks.append(Inheritance(successor.id, run.id))
+    if run.has_key_slot:
+        # Its own follow-up would put it at the back of the queue.
+        successor.follow_up_at = None
+        del ctx.changes.follow_ups[successor.id]
 
     for signal in signals:
         _move(signal, run, successor, ctx)

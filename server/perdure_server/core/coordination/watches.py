@@ -11,7 +11,7 @@ from perdure._shared.errors import InvalidRequest, NotFound, PerdureError
 from perdure.v1 import run_pb2
 from perdure.v1.worker_service_pb2 import Failure
 from perdure_server.core.attempts import failures
-from perdure_server.core.changes import Watch
+from perdure_server.core.changes import Inheritance, Watch
 from perdure_server.core.coordination.store import CoordinationStore, NotYet
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import progress
@@ -96,7 +96,7 @@ def _relay_one(watch: Watch, target: Run, store: CoordinationStore, ctx: Decisio
 
 
 def _end_from(run: Run, stage: Stage, target: Run, outcome: Outcome, ctx: DecisionContext) -> None:
-    ctx.changes.inherited_masks.append((run.id, target.id))
+    ctx.changes.inherited_masks.append(Inheritance(run.id, target.id))
     end(run, stage, outcome, ctx)
 
 

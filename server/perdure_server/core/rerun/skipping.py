@@ -28,6 +28,10 @@ def skip(run: Run, stage_name: str, ctx: DecisionContext) -> None:
         raise Conflict(f"stage {stage.name!r} is a step of a workflow, whose code needs its result")
     if stage.status is StageStatus.COMPLETED:
         raise Conflict(f"stage {stage.name!r} has already completed")
+    if run.entity_call is not None and not stage.status.is_terminal:
+        raise Conflict(
+            f"run {run.id} is a call of an entity, whose caller would take a skip for success; cancel it"
+        )
     if run.status is RunStatus.CANCELLED:
         raise Conflict(f"run {run.id} was cancelled; rerun it before skipping a stage")
 

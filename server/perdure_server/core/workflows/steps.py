@@ -14,6 +14,7 @@ from perdure.v1 import workflow_pb2 as wire
 from perdure.v1.worker_service_pb2 import TurnResult
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures, leases
+from perdure_server.core.changes import Inheritance
 from perdure_server.core.coordination import definitions
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, planning, progress, specs, transitions
@@ -245,7 +246,7 @@ def _start_run(run: Run, child: Stage, pipeline: pipeline_pb2.Pipeline, ctx: Dec
         failures.set_error(run, child, failures.stored(failures.from_refusal(error)), ctx)
         transitions.end(run, child, StageStatus.FAILED, ctx)
     else:
-        ctx.changes.inherited_masks.append((started.id, run.id))
+        ctx.changes.inherited_masks.append(Inheritance(started.id, run.id))
         transitions.save_output(run, child, json.dumps(started.id), ctx)
         transitions.end(run, child, StageStatus.COMPLETED, ctx)
 

@@ -47,7 +47,7 @@ class FollowUps:
     def __init__(self) -> None:
         # No follow-up or queue that this server knows of is due before this time.
         self.next_due = -inf
-        # The runs whose follow-ups were interrupted for costing too much, since the last pass that went through.
+        # The runs whose follow-ups were interrupted for costing too much, and have not been dealt with since.
         self._too_costly: set[str] = set()
 
     def invalidate(self) -> None:
@@ -67,7 +67,11 @@ class FollowUps:
             self._load_due(txn, excluded)
         if txn.ctx.changes.follow_ups or txn.queues.taken:
             _Pass(txn, excluded, self._too_costly).run()
-        self._too_costly.clear()
+
+    def note_commit(self, txn: Transaction) -> None:
+        if self._too_costly:
+            self._too_costly -= {run_id for part in txn.large_parts for run_id in part.run_ids}
+            self._too_costly -= {run.id for run in txn.runs.values() if run.follow_up_at is None}
 
     def note_left(self, txn: Transaction) -> None:
         """Bring `next_due` forward to the earliest work that the transaction leaves. Call this after its writes."""

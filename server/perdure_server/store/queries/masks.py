@@ -2,24 +2,45 @@
 
 A run that inherits secrets gets a copy of the other run's rows if those are few. Otherwise it gets a single row that
 refers to the other run, whose rows are then kept, even after its deletion, for as long as any run refers to them. A run
-refers only to older runs, so that two runs never keep each other's rows for ever. An entity's state counts as a run.
+refers only to older runs, so that two runs never keep each other's rows for ever.
+
+An entity's state counts as a run, but its rows are replaced by each call, so that it keeps only the secrets that it
+contains. So no run may refer to those rows. Only a state with too many secrets to search for is referred to. All its
+later calls then have too many as well, so its rows are never replaced again.
 """
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Callable, Container
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from perdure._shared import limits
-from perdure_server.core.changes import Changes
+from perdure_server.core.changes import Changes, Inheritance
+from perdure_server.core.payloads import PayloadKey
 from perdure_server.store import bulk, tables
-from perdure_server.store.row_format import Row
 
 # A run's rows by digest. Each is a secret, or else the id of a run that the row refers to.
 _Rows = dict[str, tuple[bytes, str | None]]
 
-_FEW_ROWS, _FEW_BYTES = 8, 4 * limits.KIB
+# Given the JSON of some secrets, and texts or keys of payloads, returns the secrets that occur in those.
+FindSecrets = Callable[[list[str], tuple[str | PayloadKey, ...]], Container[str]]
+
+
+class _Amount(NamedTuple):
+    rows: int
+    size: int
+
+    def holds(self, rows: _Rows) -> bool:
+        return len(rows) <= self.rows and sum(len(secret) for secret, _ in rows.values()) <= self.size
+
+
+_FEW = _Amount(8, 4 * limits.KIB)
+_SPARE_IN_STATE = _Amount(16, 16 * limits.KIB)
+# The most secrets that the commit loop searches for.
+_SEARCHED = _Amount(500, 128 * limits.KIB)
 _mask = tables.masks.c
 
 # The limits on what is read for one run, including the rows of the runs that it refers to.
@@ -54,59 +75,101 @@ def secrets_of(connection: Connection, run_id: str) -> list[str] | None:
     return [by_digest[digest] for digest in sorted(by_digest)]
 
 
-def new_rows(connection: Connection, changes: Changes) -> list[Row]:
-    """Return the rows for a transaction's new secrets, and for the secrets that its runs inherit."""
-    inheritance = _Inheritance(connection, {source for _, source in changes.inherited_masks})
+def writes(connection: Connection, changes: Changes, find: FindSecrets) -> list[bulk.Write]:
+    """Return the writes for a transaction's new secrets, and for the secrets that its runs inherit."""
+    rows = _MaskRows(connection, {each.source for each in changes.inherited_masks})
     for run_id, secret_json in changes.masks:
         digest = hashlib.sha256(secret := secret_json.encode()).hexdigest()
-        inheritance.new[run_id][digest] = (secret, None)
-    for heir, source in changes.inherited_masks:
-        inheritance.pass_on(heir, source)
-    return [
-        (run_id, digest, *row) for run_id, rows in inheritance.new.items() for digest, row in rows.items()
-    ]
+        rows.new[run_id][digest] = (secret, None)
+    for each in changes.inherited_masks:
+        rows.inherit(each, find)
+
+    new = [(run_id, digest, *row) for run_id, some in rows.new.items() for digest, row in some.items()]
+    dropped = [(run_id, digest) for run_id, some in rows.dropped.items() for digest in some]
+    return [bulk.upsert(tables.masks, new), bulk.delete(tables.masks, dropped)]
 
 
-class _Inheritance:
+class _MaskRows:
+    """The table of masks, with one transaction's changes to it."""
+
     def __init__(self, connection: Connection, sources: set[str]) -> None:
         self.new: dict[str, _Rows] = defaultdict(dict)
+        self.dropped: dict[str, _Rows] = defaultdict(dict)
         self._connection = connection
-        # The stored rows of each run that has been looked at: the first few, or all of them.
-        self._first: dict[str, _Rows] = {}
-        self._all: dict[str, _Rows] = {}
+        # The stored rows of each run that has been looked at, by the limit with which they were read.
+        self._stored: dict[tuple[str, int | None], _Rows] = {}
         keys = [(each,) for each in sources]
         have_some = {
             row[0] for row in bulk.first_rows(connection, tables.masks, ("run_id",), keys, ("digest",))
         }
         self._have_none = sources - have_some
 
-    def pass_on(self, heir: str, source: str) -> None:
-        seen, unvisited = {heir, source}, [source] if heir != source else []
+    def inherit(self, inheritance: Inheritance, find: FindSecrets) -> None:
+        heir, source = inheritance[:2]
+        if heir == source or (source in self._have_none and source not in self.new):
+            return
+
+        is_searched = inheritance.is_to_state or (inheritance.given and self._exceeds(heir, _FEW))
+        secrets = (
+            self._secrets_within(source, _SEARCHED) if is_searched or inheritance.is_from_state else None
+        )
+        if secrets is None:
+            self._pass_on(heir, source)
+            return
+
+        # A state's secrets are among those of its call. To save searches, a few that it lacks may gather.
+        if is_searched and not (inheritance.is_to_state and _SPARE_IN_STATE.holds(secrets)):
+            found = find([secret.decode() for secret, _ in secrets.values()], inheritance.given)
+            secrets = {digest: row for digest, row in secrets.items() if row[0].decode() in found}
+        if inheritance.is_to_state:
+            former = self._rows(heir, None)
+            self.dropped[heir] |= former
+            self.new[heir] = {}
+        for digest, row in secrets.items():
+            self._add(heir, digest, row)
+
+    def _add(self, heir: str, digest: str, row: tuple[bytes, str | None]) -> None:
+        self.new[heir][digest] = row
+        self.dropped[heir].pop(digest, None)
+
+    def _pass_on(self, heir: str, source: str) -> None:
+        seen, unvisited = {heir, source}, [source]
         while unvisited:
             source = unvisited.pop()
-            if source in self._have_none and source not in self.new:
+            if source < heir and self._exceeds(source, _FEW):
+                self._add(heir, source, (b"", source))
                 continue
-            if source < heir and self._has_many(source):
-                self.new[heir][source] = (b"", source)
-                continue
-            for digest, (secret, referred) in (
-                self._stored(source, self._all, None) | self.new[source]
-            ).items():
+            for digest, (secret, referred) in self._rows(source, None).items():
                 if referred is None:
-                    self.new[heir][digest] = (secret, None)
+                    self._add(heir, digest, (secret, None))
                 elif referred not in seen:
                     seen.add(referred)
                     unvisited.append(referred)
 
-    def _has_many(self, run_id: str) -> bool:
-        if len(self.new[run_id]) > _FEW_ROWS:
-            return True
-        rows = self._stored(run_id, self._first, _FEW_ROWS + 1) | self.new[run_id]
-        return len(rows) > _FEW_ROWS or sum(len(secret) for secret, _ in rows.values()) > _FEW_BYTES
+    def _secrets_within(self, run_id: str, most: _Amount) -> _Rows | None:
+        """Return the run's secrets, with those of the runs that it refers to, or None if they are more than this."""
+        secrets: _Rows = {}
+        seen, unvisited = {run_id}, [run_id]
+        while unvisited:
+            rows = self._rows(unvisited.pop(), most.rows + 1)
+            secrets |= {digest: row for digest, row in rows.items() if row[1] is None}
+            unvisited += (referred := {each for _, each in rows.values() if each is not None} - seen)
+            seen |= referred
+            if not (most.holds(rows) and most.holds(secrets)) or len(seen) > most.rows:
+                return None
+        return secrets
 
-    def _stored(self, run_id: str, cache: dict[str, _Rows], limit: int | None) -> _Rows:
-        if run_id not in cache and run_id not in self._have_none:
+    def _exceeds(self, run_id: str, amount: _Amount) -> bool:
+        return len(self.new[run_id]) > amount.rows or not amount.holds(self._rows(run_id, amount.rows + 1))
+
+    def _rows(self, run_id: str, limit: int | None) -> _Rows:
+        """Return the run's rows: all of them, or at least `limit`."""
+        dropped = self.dropped[run_id]
+        if (
+            key := (run_id, limit and limit + len(dropped))
+        ) not in self._stored and run_id not in self._have_none:
             query = sa.select(_mask.digest, _mask.secret, _mask.source_id).where(_mask.run_id == run_id)
-            found = self._connection.execute(query.limit(limit))
-            cache[run_id] = {digest: (secret, source) for digest, secret, source in found}
-        return cache.get(run_id, {})
+            found = self._connection.execute(query.limit(key[1]))
+            self._stored[key] = {digest: (secret, source) for digest, secret, source in found}
+        stored = self._stored.get(key, {})
+        return {digest: row for digest, row in stored.items() if digest not in dropped} | self.new[run_id]

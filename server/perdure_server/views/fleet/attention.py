@@ -6,9 +6,9 @@ import sqlalchemy as sa
 
 from perdure._shared.enums import StageStatus
 from perdure.v1 import run_pb2
+from perdure_server.masking.masker import Masker
 from perdure_server.store import tables
 from perdure_server.views.fleet.backlog import Backlog, QueueView, backlog
-from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import stage_views
 

@@ -11,10 +11,10 @@ from perdure.v1.entity_service_pb2 import GetEntityRequest, GetEntityResponse
 from perdure.v1.run_request_pb2 import EntityId
 from perdure.v1.run_service_pb2 import ListRunsRequest
 from perdure_server.core.model.admission import queue_of_key
+from perdure_server.masking.masker import Masker
 from perdure_server.store import tables
 from perdure_server.store.queries import coordination
 from perdure_server.views import entities
-from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import listing, run_views
 

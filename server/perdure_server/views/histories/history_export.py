@@ -14,10 +14,10 @@ from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.workflow_pb2 import HistoryRecord
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
+from perdure_server.masking.masker import REDACTED, Masker
+from perdure_server.masking.secret_forms import JsonNumber
 from perdure_server.views import stage_rows
 from perdure_server.views.histories import history_records
-from perdure_server.views.masking.masker import REDACTED, Masker
-from perdure_server.views.masking.secret_forms import JsonNumber
 from perdure_server.views.reader import ViewReader
 
 # Reading a workflow takes a few SQL statements, so this limit bounds the time that a page takes.

@@ -10,11 +10,11 @@ from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest, NotFound
 from perdure.v1 import log_service_pb2 as wire
 from perdure_server.core.model.run import Run
+from perdure_server.masking.masker import Masker
 from perdure_server.store import tables
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import WideTable
 from perdure_server.views.logs.log_cursor import LogCursor
-from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.replies import fitting, page_size, timestamp
 

@@ -12,11 +12,11 @@ from perdure_server.core.kinds.signal_wait import SignalWaitKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload, PayloadKey
+from perdure_server.masking.masker import Masker
 from perdure_server.store import tables
 from perdure_server.store.queries import payload_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import batched
-from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.replies import fitting, page_size, timestamp
 from perdure_server.views.runs import outline_selection, run_views

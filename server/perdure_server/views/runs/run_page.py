@@ -18,9 +18,9 @@ from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.outline_service_pb2 import SuggestedAction
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
+from perdure_server.masking.masker import Masker
 from perdure_server.store import tables
 from perdure_server.views import stage_rows
-from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import (
     agent_usage,

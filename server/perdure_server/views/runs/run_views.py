@@ -10,9 +10,9 @@ from perdure_server.core.model.admission import queue_of_key
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload
+from perdure_server.masking.masker import REDACTED_JSON, Masker
 from perdure_server.store.queries import coordination, payload_reads, run_reads
 from perdure_server.views import stage_rows
-from perdure_server.views.masking.masker import REDACTED_JSON, Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.replies import timestamp
 from perdure_server.views.runs import signals, stage_views

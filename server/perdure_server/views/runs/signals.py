@@ -10,9 +10,9 @@ from perdure.v1 import run_pb2
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.unread_signals import Signal
 from perdure_server.core.payloads import Payload
+from perdure_server.masking.masker import Masker
 from perdure_server.store import tables
 from perdure_server.store.queries import payload_reads, signal_reads
-from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.replies import timestamp
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from perdure.v1 import run_pb2
 from perdure.v1.outline_service_pb2 import SuggestedAction
+from perdure_server.masking.masker import Masker
 from perdure_server.views import stage_rows
-from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import run_views, stage_views
 from perdure_server.views.waiting import actions

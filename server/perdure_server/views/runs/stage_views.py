@@ -16,10 +16,10 @@ from perdure_server.core.changes import AttemptKey, EndedAttempt
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload, PayloadKey
+from perdure_server.masking.masker import Masker
 from perdure_server.store.queries import payload_reads, run_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import batched
-from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.replies import fitting, timestamp
 from perdure_server.views.waiting.waiting_on import WaitExplainer

@@ -15,8 +15,8 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.model.workflow import Restart
 from perdure_server.core.policies.rules import split_limiter
+from perdure_server.masking.masker import Masker
 from perdure_server.store import bulk, row_format, tables
-from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.waiting import policy_holds, turns, urgency
 from perdure_server.views.waiting.awaited import Awaited, awaited_by

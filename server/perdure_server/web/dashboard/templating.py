@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from perdure._shared.enums import StageStatus
-from perdure_server.views.masking.masker import REDACTED
+from perdure_server.masking.masker import REDACTED
 from perdure_server.web.dashboard import formats
 from perdure_server.web.dashboard.drawing import waterfall
 from perdure_server.wording import UNPRINTABLE, counted, duration, run_title, shortened, spelled_out

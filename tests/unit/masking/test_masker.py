@@ -12,7 +12,7 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 
-from perdure_server.views.masking.masker import Masker
+from perdure_server.masking.masker import Masker
 from tests.support.secrets import LONG, ODD, PEM
 
 ESCAPES = [

@@ -13,7 +13,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from io import StringIO
-from itertools import chain, compress
+from itertools import chain, compress, islice
 from threading import Lock
 
 from sqlalchemy import Connection
@@ -22,9 +22,8 @@ from perdure._shared.errors import Conflict
 from perdure._shared.limits import MIB, NUMBER_PLACEHOLDERS
 from perdure._shared.validation import JSON_STRING
 from perdure.v1 import run_pb2
-from perdure_server.store.queries import masks
-from perdure_server.views.masking.decoding import decodings
-from perdure_server.views.masking.secret_forms import (
+from perdure_server.masking.decoding import decodings
+from perdure_server.masking.secret_forms import (
     JsonNumber,
     base64_forms,
     number_forms,
@@ -33,8 +32,9 @@ from perdure_server.views.masking.secret_forms import (
     stands_alone,
     string_forms,
 )
-from perdure_server.views.masking.secret_search import SHORTEST_SECRET, SecretSearch
-from perdure_server.views.masking.short_base64 import ShortForm
+from perdure_server.masking.secret_search import SHORTEST_SECRET, SecretSearch
+from perdure_server.masking.short_base64 import ShortForm
+from perdure_server.store.queries import masks
 
 REDACTED = "[REDACTED]"
 REDACTED_JSON = json.dumps(REDACTED)
@@ -48,6 +48,7 @@ _SHARED_FROM_BYTES = 20_000
 _shared_masker_lock = Lock()
 # The most memory that one masker may take, and the overhead of its tables for each form of a secret.
 _MOST_BYTES, _BYTES_PER_FORM = 48 * MIB, 600
+_MOST_MATCHES = 10_000
 
 _STRING_OR_NUMBER = re.compile(rf"{JSON_STRING}|-?[0-9][0-9.eE+-]*")
 
@@ -71,11 +72,13 @@ class Masker:
         self._short_forms: dict[str, list[tuple[ShortForm, int]]] = {}
         self._bytes_left = _MOST_BYTES
 
-        seen: set[tuple[type, str]] = set()
-        for value in (each for text in secrets_json for each in secret_values(text)):
-            if (type(value), value) not in seen:
-                seen.add((type(value), value))
-                self._add(value, len(seen))
+        # For each string or number, in the order in which they are numbered, the first secret that contains it.
+        self._secrets: dict[tuple[type, str], str] = {}
+        for text in secrets_json:
+            for value in secret_values(text):
+                if (type(value), value) not in self._secrets:
+                    self._secrets[type(value), value] = text
+                    self._add(value, len(self._secrets))
 
         self._has_whitespace = any(" " in form for form in self._strings)
         forms = self._strings.keys() | self._numbers.keys() | self._short_forms.keys()
@@ -204,6 +207,19 @@ class _RedactEverything(Masker):
 
     def json(self, text: str) -> str:
         return text if len(text) < SHORTEST_SECRET else json.dumps(WITHHELD)
+
+
+def secrets_in(secrets_json: Sequence[str], texts: Iterable[str]) -> set[str]:
+    """Return the secrets that a view would mask in these texts, or all of them if finding out would take long."""
+    try:
+        masker = Masker(secrets_json)
+    except _TooManySecrets:
+        return set(secrets_json)
+    matches = list(islice(chain.from_iterable(map(masker._matches, texts)), _MOST_MATCHES))
+    by_number = list(masker._secrets.values())
+    return (
+        {by_number[index - 1] for *_, index in matches} if len(matches) < _MOST_MATCHES else set(secrets_json)
+    )
 
 
 def _masker_of(secrets_json: Sequence[str], numbered: bool) -> Masker | None:

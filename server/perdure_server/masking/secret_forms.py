@@ -6,9 +6,9 @@ from base64 import b64encode, urlsafe_b64encode
 from collections.abc import Iterator
 from urllib.parse import unquote
 
-from perdure_server.views.masking.decoding import decodings
-from perdure_server.views.masking.secret_search import SHORTEST_SECRET
-from perdure_server.views.masking.short_base64 import ShortForm
+from perdure_server.masking.decoding import decodings
+from perdure_server.masking.secret_search import SHORTEST_SECRET
+from perdure_server.masking.short_base64 import ShortForm
 
 # One line of a multi-line secret, or a secret's base64, is masked only if it is at least this long, since a shorter
 # one could be ordinary text. `ShortForm` finds shorter base64 with a stricter check.
