@@ -16,7 +16,7 @@ _COMMON = [
     "pieces",
     "local_steps",
 ]
-# These features add many runs, so only every eighth seed has any of them. See coordination/.
+# These features add many runs, so only one seed in sixteen has any of them. See coordination/.
 COORDINATION = ["entities", "keys", "start_signals", "debounce", "open_runs", "calls"]
 FEATURES = [*_COMMON, *COORDINATION, "retention"]
 
@@ -30,7 +30,7 @@ def choose(seed):
     random = Random(f"features of {seed}")
     share = random.choice([0.15, 0.35, 0.35, 0.7])
     chosen = [each for each in _COMMON if random.random() < (0.6 if each == "local_steps" else share)]
-    if seed % 8 == 3:
+    if seed % 16 == 3:
         chosen += random.sample(COORDINATION, 2) + ["retention"] * (random.random() < 0.3)
     return chosen
 

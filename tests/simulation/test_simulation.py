@@ -118,6 +118,32 @@ def test_an_audit_keeps_the_end_of_an_attempt_that_a_half_applied_operation_has_
     Batch().play(1870)
 
 
+@pytest.mark.parametrize(
+    ("seed", "chosen"),
+    [
+        pytest.param(91, "approvals pieces local_steps start_signals debounce", id="a costly window begins"),
+        pytest.param(
+            3091, "schedules restores pieces calls keys retention", id="a large run sends a costly request"
+        ),
+        pytest.param(
+            715, "reruns deletes schedules local_steps start_signals open_runs", id="the clock goes back"
+        ),
+        pytest.param(
+            1987,
+            "approvals reruns skips pauses padding restores pieces debounce start_signals retention",
+            id="a run that never had its key gets a successor",
+        ),
+        pytest.param(
+            6073,
+            "polls pauses schedules failovers pieces keys start_signals open_runs retention",
+            id="a large operation has no pieces",
+        ),
+    ],
+)
+def test_runs_get_their_turns_on_rare_paths(seed, chosen):
+    Batch(features=chosen.split()).play(seed)
+
+
 def digests(hash_seed, first, count):
     source = "from tests.simulation.batch import main; main()"
     return subprocess.run(

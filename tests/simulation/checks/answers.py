@@ -4,11 +4,13 @@ from perdure._shared.errors import Conflict, NotFound, Unavailable
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.core.attempts.tokens import Token
 from perdure_server.core.payloads import Payload
+from perdure_server.engine.commands.call_commands import SendToEntity
 from perdure_server.engine.commands.control_commands import Signal
-from perdure_server.engine.commands.run_commands import AwaitRun, CallEntity, Start
+from perdure_server.engine.commands.run_commands import AwaitRun, Start
 from perdure_server.engine.commands.schedule_commands import Trigger
 from perdure_server.engine.commands.worker_commands import Report
 from tests.simulation.checks import local_steps
+from tests.simulation.coordination.callers import EntityCall
 from tests.simulation.timeline import require
 
 
@@ -57,6 +59,11 @@ class Answers:
                 self._report(command, answer)
             case AwaitRun():
                 self._awaited_state(command, answer)
+            case EntityCall():
+                # A wait that times out names the run that it began with, which the database may have lost since.
+                if command not in self._outdated or answer[1].status.is_terminal:
+                    self.check(command.send, answer[0])
+                self._awaited_state(command, answer[1])
 
         if command.request_id or isinstance(command, Report):
             self._acknowledged.append((command, answer))
@@ -82,11 +89,11 @@ class Answers:
             require(is_stored, "an acknowledged request is not stored:", command.request)
 
         match command:
-            case Start() | Trigger() | CallEntity() if answer.run_id in self.deleted_runs:
+            case Start() | Trigger() | SendToEntity() if answer.run_id in self.deleted_runs:
                 pass
             case Start():
                 self._start(command.request, answer)
-            case Trigger() | CallEntity():
+            case Trigger() | SendToEntity():
                 require(
                     answer.run_id in stored.runs, "a triggered run or a call is not stored:", answer.run_id
                 )

@@ -7,7 +7,7 @@ from math import inf
 
 from perdure_server.engine.commands.run_commands import AwaitRun
 from perdure_server.engine.commands.worker_commands import Lease
-from tests.simulation.coordination.callers import RunCall
+from tests.simulation.coordination.callers import EntityCall, RunCall
 from tests.simulation.timeline import require
 
 _SLACK_SECONDS = 1
@@ -40,7 +40,7 @@ def check(world, clock):
         if call.arrived_at < now - _SLACK_SECONDS
     ]
     for command in waiting:
-        if isinstance(command, AwaitRun):
+        if isinstance(command, AwaitRun | EntityCall) and command.watched_run:
             run = stored.runs.get(command.watched_run)
             has_ended = run is None or run.status.is_terminal
             is_late = has_ended and world.checks.changed_at[command.watched_run] < now - _SLACK_SECONDS

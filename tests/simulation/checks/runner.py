@@ -10,7 +10,7 @@ from tests.simulation.checks.answers import Answers
 from tests.simulation.checks.limits import Limits
 from tests.simulation.checks.local_steps import LocalSteps
 from tests.simulation.checks.outcomes import Outcomes
-from tests.simulation.coordination.callers import RETENTION_SECONDS
+from tests.simulation.coordination.callers import RETENTION_SECONDS, EntityCall
 from tests.simulation.coordination.checks.runner import Coordination
 from tests.simulation.timeline import require
 
@@ -47,7 +47,8 @@ class Checks:
         for command in commands:
             self._outcomes.note_command(command)
             self._local_steps.note_command(command)
-            self._commands[command.request_id] = command
+            mutation = command.send if isinstance(command, EntityCall) else command
+            self._commands[mutation.request_id] = mutation
 
     def after_commit(self, written):
         """Record the rows that a commit wrote, and run the checks on them.

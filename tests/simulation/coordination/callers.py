@@ -9,10 +9,10 @@ from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.entity_service_pb2 import CallEntityRequest
 from perdure.v1.pipeline_pb2 import IF_OPEN_QUEUE, IF_OPEN_REPLACE, IF_OPEN_USE, IfOpen, Pipeline
 from perdure_server.engine.commands import policy_commands
-from perdure_server.engine.commands.call_commands import Call, CallOutcome
+from perdure_server.engine.commands.call_commands import Call, CallEntity, CallOutcome, SendToEntity
 from perdure_server.engine.commands.control_commands import Cancel
 from perdure_server.engine.commands.maintenance_commands import Purge
-from perdure_server.engine.commands.run_commands import CallEntity, Start
+from perdure_server.engine.commands.run_commands import Start
 from tests.simulation import features
 from tests.simulation.faults.injector import FAULT_PERIOD_SECONDS
 from tests.simulation.workload import APP
@@ -110,7 +110,12 @@ class Callers:
         }
         for each in self._times(time):
             request = CallEntityRequest(call=call, input_json=json.dumps(order))
-            self._clients.mutate(each, CallEntity, request, self._wait_for)
+            if self._random.random() < 0.5:
+                self._clients.mutate(each, SendToEntity, request, self._wait_for)
+            else:
+                request.request_id = self._mark("awaited request")
+                make, wait = partial(EntityCall, APP, request), self._random.choice([1, 60])
+                self._clients.call(each, f"CallEntity {order['id']}", make, wait=wait)
 
     def _plan_jobs(self):
         random = self._random
@@ -227,6 +232,14 @@ class RunCall(Call):
     def __init__(self, app, request):
         super().__init__(app, request)
         self.request = request
+
+
+class EntityCall(CallEntity):
+    """A `CallEntity` that shows the checks the part which stores the call."""
+
+    def __init__(self, app, request):
+        self.send = SendToEntity(app, request)
+        super().__init__(self.send)
 
 
 def _of_one_stage(name, handler, input, **options):

@@ -12,12 +12,19 @@ class Messages:
     def __init__(self):
         # The id of the run that has each message, by the message's JSON.
         self._places = {}
+        self._sent = set()
 
     def check(self, change):
         stored = change.stored
         for command, reply in change.starts:
             if isinstance(command, Start) and command.request.pipeline.HasField("signal"):
-                self._places[command.request.pipeline.signal.payload_json] = reply.run_id
+                message = command.request.pipeline.signal.payload_json
+                # An idempotency key is free again once its run is deleted, so a repeat can then send a second copy.
+                if message in self._sent:
+                    self._places.pop(message, None)
+                else:
+                    self._places[message] = reply.run_id
+                self._sent.add(message)
         if not any(run.name == "reader" for run in change.commit.runs.values()):
             return
 
