@@ -5,8 +5,8 @@ import re
 from perdure_server.core.kinds.run_request import RunRequestKind
 from perdure_server.core.kinds.signal_wait import SignalWaitKind, taken_by
 from perdure_server.engine.commands.control_commands import Rerun
+from perdure_server.masking.masker import Masker
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
-from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.waiting.waiting_on import WaitExplainer
 from tests.simulation.stored import decision_of

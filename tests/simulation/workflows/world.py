@@ -26,10 +26,10 @@ from perdure_server.core.payloads import Payload
 from perdure_server.engine.commands.run_commands import Start
 from perdure_server.engine.commands.worker_commands import Lease, ReadTask, Report
 from perdure_server.engine.dispatch.task_requests import TaskRequest
+from perdure_server.masking.masker import Masker
 from perdure_server.store.queries import payload_reads, run_reads, signal_reads
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 from perdure_server.views.histories.history_export import get_history
-from perdure_server.views.masking.masker import Masker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.waiting.waiting_on import WaitExplainer
 from tests.simulation.timeline import require

@@ -94,9 +94,15 @@ class PreparedOperation:
             run.operation = operation_id
         in_commit = len(self.run_versions) + _NEW_RUNS_IN_COMMIT
         later_runs = chain.from_iterable(map(writes.of_runs, writes.in_groups(runs[in_commit:])))
-        self.pieces = chain(
+        pieces = chain(
             operations.split(chain(later_runs, contents), piece_cost), operations.split(removals, piece_cost)
         )
+        if (first := next(pieces, None)) is not None:
+            self.pieces = chain([first], pieces)
+        else:
+            # Only applying the last piece clears the mark.
+            for run in runs:
+                run.operation = None
         self.commit_writes = [*own, tuple(writes.of_runs(runs[:in_commit]))]
 
     def _copies(self, max_bytes: int) -> Iterator[bulk.Write]:
