@@ -1140,7 +1140,10 @@ type Result struct {
 	KeptResults int32 `protobuf:"varint,9,opt,name=kept_results,json=keptResults,proto3" json:"kept_results,omitempty"`
 	// How long the attempt's code ran, with that of a turn's local steps. This is optional. The server gives
 	// a worker several tasks at once if their handler is usually quick, and otherwise spreads them.
-	BusySeconds   float64 `protobuf:"fixed64,10,opt,name=busy_seconds,json=busySeconds,proto3" json:"busy_seconds,omitempty"`
+	BusySeconds float64 `protobuf:"fixed64,10,opt,name=busy_seconds,json=busySeconds,proto3" json:"busy_seconds,omitempty"`
+	// The results of the first few of `Turn.waiting_calls`, in order. The server uses each only if its call
+	// then begins with the same state. Otherwise it leases that call as usual. The worker is not told which.
+	EarlyResults  []*EarlyResult `protobuf:"bytes,11,rep,name=early_results,json=earlyResults,proto3" json:"early_results,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1260,6 +1263,13 @@ func (x *Result) GetBusySeconds() float64 {
 	return 0
 }
 
+func (x *Result) GetEarlyResults() []*EarlyResult {
+	if x != nil {
+		return x.EarlyResults
+	}
+	return nil
+}
+
 type isResult_Outcome interface {
 	isResult_Outcome()
 }
@@ -1287,6 +1297,69 @@ func (*Result_Failure) isResult_Outcome() {}
 func (*Result_Released) isResult_Outcome() {}
 
 func (*Result_Turn) isResult_Outcome() {}
+
+// What a waiting call of an entity did, when the worker ran it ahead of its turn.
+type EarlyResult struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	RunId string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
+	// The SHA-256, in hex, of the JSON of the state with which the call began, a NUL, and that state's hints.
+	StateDigest string `protobuf:"bytes,2,opt,name=state_digest,json=stateDigest,proto3" json:"state_digest,omitempty"`
+	// A first turn that has ended with an output or a failure. It has no lease token. Over 256 KiB, it is ignored.
+	Result        *Result `protobuf:"bytes,3,opt,name=result,proto3" json:"result,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EarlyResult) Reset() {
+	*x = EarlyResult{}
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EarlyResult) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EarlyResult) ProtoMessage() {}
+
+func (x *EarlyResult) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EarlyResult.ProtoReflect.Descriptor instead.
+func (*EarlyResult) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *EarlyResult) GetRunId() string {
+	if x != nil {
+		return x.RunId
+	}
+	return ""
+}
+
+func (x *EarlyResult) GetStateDigest() string {
+	if x != nil {
+		return x.StateDigest
+	}
+	return ""
+}
+
+func (x *EarlyResult) GetResult() *Result {
+	if x != nil {
+		return x.Result
+	}
+	return nil
+}
 
 // A step that a worker ran, or is running, under its workflow's lease. See `LocalStepTerms`.
 type LocalStep struct {
@@ -1319,7 +1392,7 @@ type LocalStep struct {
 
 func (x *LocalStep) Reset() {
 	*x = LocalStep{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[13]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1331,7 +1404,7 @@ func (x *LocalStep) String() string {
 func (*LocalStep) ProtoMessage() {}
 
 func (x *LocalStep) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[13]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1344,7 +1417,7 @@ func (x *LocalStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalStep.ProtoReflect.Descriptor instead.
 func (*LocalStep) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{13}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *LocalStep) GetStep() *NewStep {
@@ -1431,7 +1504,7 @@ type Success struct {
 
 func (x *Success) Reset() {
 	*x = Success{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[14]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1443,7 +1516,7 @@ func (x *Success) String() string {
 func (*Success) ProtoMessage() {}
 
 func (x *Success) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[14]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1456,7 +1529,7 @@ func (x *Success) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Success.ProtoReflect.Descriptor instead.
 func (*Success) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{14}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Success) GetOutputJson() string {
@@ -1517,7 +1590,7 @@ type Failure struct {
 
 func (x *Failure) Reset() {
 	*x = Failure{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[15]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1529,7 +1602,7 @@ func (x *Failure) String() string {
 func (*Failure) ProtoMessage() {}
 
 func (x *Failure) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[15]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1542,7 +1615,7 @@ func (x *Failure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failure.ProtoReflect.Descriptor instead.
 func (*Failure) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{15}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Failure) GetCode() string {
@@ -1659,7 +1732,7 @@ type TurnResult struct {
 
 func (x *TurnResult) Reset() {
 	*x = TurnResult{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[16]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1671,7 +1744,7 @@ func (x *TurnResult) String() string {
 func (*TurnResult) ProtoMessage() {}
 
 func (x *TurnResult) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[16]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1684,7 +1757,7 @@ func (x *TurnResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TurnResult.ProtoReflect.Descriptor instead.
 func (*TurnResult) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{16}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *TurnResult) GetConsumed() int32 {
@@ -1929,7 +2002,7 @@ type CallAnswer struct {
 
 func (x *CallAnswer) Reset() {
 	*x = CallAnswer{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1941,7 +2014,7 @@ func (x *CallAnswer) String() string {
 func (*CallAnswer) ProtoMessage() {}
 
 func (x *CallAnswer) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1954,7 +2027,7 @@ func (x *CallAnswer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CallAnswer.ProtoReflect.Descriptor instead.
 func (*CallAnswer) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{17}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *CallAnswer) GetStep() int32 {
@@ -2022,7 +2095,7 @@ type Released struct {
 
 func (x *Released) Reset() {
 	*x = Released{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2034,7 +2107,7 @@ func (x *Released) String() string {
 func (*Released) ProtoMessage() {}
 
 func (x *Released) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2047,7 +2120,7 @@ func (x *Released) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Released.ProtoReflect.Descriptor instead.
 func (*Released) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{18}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{19}
 }
 
 // Changes to a run's context. Send only the keys that the handler changed, because an unchanged key
@@ -2069,7 +2142,7 @@ type ContextPatch struct {
 
 func (x *ContextPatch) Reset() {
 	*x = ContextPatch{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2081,7 +2154,7 @@ func (x *ContextPatch) String() string {
 func (*ContextPatch) ProtoMessage() {}
 
 func (x *ContextPatch) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2094,7 +2167,7 @@ func (x *ContextPatch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContextPatch.ProtoReflect.Descriptor instead.
 func (*ContextPatch) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{19}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ContextPatch) GetValuesJson() map[string]string {
@@ -2139,7 +2212,7 @@ type ReportResultsResponse struct {
 
 func (x *ReportResultsResponse) Reset() {
 	*x = ReportResultsResponse{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2151,7 +2224,7 @@ func (x *ReportResultsResponse) String() string {
 func (*ReportResultsResponse) ProtoMessage() {}
 
 func (x *ReportResultsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2164,7 +2237,7 @@ func (x *ReportResultsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResultsResponse.ProtoReflect.Descriptor instead.
 func (*ReportResultsResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{20}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ReportResultsResponse) GetAnswers() []*ResultAnswer {
@@ -2203,7 +2276,7 @@ type ResultAnswer struct {
 
 func (x *ResultAnswer) Reset() {
 	*x = ResultAnswer{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2215,7 +2288,7 @@ func (x *ResultAnswer) String() string {
 func (*ResultAnswer) ProtoMessage() {}
 
 func (x *ResultAnswer) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2228,7 +2301,7 @@ func (x *ResultAnswer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResultAnswer.ProtoReflect.Descriptor instead.
 func (*ResultAnswer) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{21}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ResultAnswer) GetVerdict() Verdict {
@@ -2295,7 +2368,7 @@ type AppendStagesRequest struct {
 
 func (x *AppendStagesRequest) Reset() {
 	*x = AppendStagesRequest{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2307,7 +2380,7 @@ func (x *AppendStagesRequest) String() string {
 func (*AppendStagesRequest) ProtoMessage() {}
 
 func (x *AppendStagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2320,7 +2393,7 @@ func (x *AppendStagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AppendStagesRequest.ProtoReflect.Descriptor instead.
 func (*AppendStagesRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{22}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *AppendStagesRequest) GetLeaseToken() string {
@@ -2355,7 +2428,7 @@ type AppendStagesResponse struct {
 
 func (x *AppendStagesResponse) Reset() {
 	*x = AppendStagesResponse{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2367,7 +2440,7 @@ func (x *AppendStagesResponse) String() string {
 func (*AppendStagesResponse) ProtoMessage() {}
 
 func (x *AppendStagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2380,7 +2453,7 @@ func (x *AppendStagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AppendStagesResponse.ProtoReflect.Descriptor instead.
 func (*AppendStagesResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{23}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *AppendStagesResponse) GetAdded() int32 {
@@ -2404,7 +2477,7 @@ type ReadTaskRequest struct {
 
 func (x *ReadTaskRequest) Reset() {
 	*x = ReadTaskRequest{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[24]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2416,7 +2489,7 @@ func (x *ReadTaskRequest) String() string {
 func (*ReadTaskRequest) ProtoMessage() {}
 
 func (x *ReadTaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[24]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2429,7 +2502,7 @@ func (x *ReadTaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadTaskRequest.ProtoReflect.Descriptor instead.
 func (*ReadTaskRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{24}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ReadTaskRequest) GetLeaseToken() string {
@@ -2467,7 +2540,7 @@ type ReadTaskResponse struct {
 
 func (x *ReadTaskResponse) Reset() {
 	*x = ReadTaskResponse{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[25]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2479,7 +2552,7 @@ func (x *ReadTaskResponse) String() string {
 func (*ReadTaskResponse) ProtoMessage() {}
 
 func (x *ReadTaskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[25]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2492,7 +2565,7 @@ func (x *ReadTaskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadTaskResponse.ProtoReflect.Descriptor instead.
 func (*ReadTaskResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{25}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ReadTaskResponse) GetOutputs() []*StageOutput {
@@ -2633,7 +2706,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\aoutcome\x18\x03 \x01(\x0e2\x1a.perdure.v1.AttemptOutcomeR\aoutcome\"t\n" +
 	"\x14ReportResultsRequest\x12,\n" +
 	"\aresults\x18\x01 \x03(\v2\x12.perdure.v1.ResultR\aresults\x12.\n" +
-	"\x05lease\x18\x02 \x01(\v2\x18.perdure.v1.LeaseRequestR\x05lease\"\xcd\x03\n" +
+	"\x05lease\x18\x02 \x01(\v2\x18.perdure.v1.LeaseRequestR\x05lease\"\x8b\x04\n" +
 	"\x06Result\x12\x1f\n" +
 	"\vlease_token\x18\x01 \x01(\tR\n" +
 	"leaseToken\x12/\n" +
@@ -2647,8 +2720,13 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"local_step\x18\b \x01(\v2\x15.perdure.v1.LocalStepR\tlocalStep\x12!\n" +
 	"\fkept_results\x18\t \x01(\x05R\vkeptResults\x12!\n" +
 	"\fbusy_seconds\x18\n" +
-	" \x01(\x01R\vbusySecondsB\t\n" +
-	"\aoutcome\"\xb6\x02\n" +
+	" \x01(\x01R\vbusySeconds\x12<\n" +
+	"\rearly_results\x18\v \x03(\v2\x17.perdure.v1.EarlyResultR\fearlyResultsB\t\n" +
+	"\aoutcome\"s\n" +
+	"\vEarlyResult\x12\x15\n" +
+	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12!\n" +
+	"\fstate_digest\x18\x02 \x01(\tR\vstateDigest\x12*\n" +
+	"\x06result\x18\x03 \x01(\v2\x12.perdure.v1.ResultR\x06result\"\xb6\x02\n" +
 	"\tLocalStep\x12'\n" +
 	"\x04step\x18\x01 \x01(\v2\x13.perdure.v1.NewStepR\x04step\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x05R\x06number\x12\x1a\n" +
@@ -2800,7 +2878,7 @@ func file_perdure_v1_worker_service_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_worker_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_worker_service_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
+var file_perdure_v1_worker_service_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
 var file_perdure_v1_worker_service_proto_goTypes = []any{
 	(Verdict)(0),                   // 0: perdure.v1.Verdict
 	(*LeaseRequest)(nil),           // 1: perdure.v1.LeaseRequest
@@ -2816,118 +2894,121 @@ var file_perdure_v1_worker_service_proto_goTypes = []any{
 	(*LeaseState)(nil),             // 11: perdure.v1.LeaseState
 	(*ReportResultsRequest)(nil),   // 12: perdure.v1.ReportResultsRequest
 	(*Result)(nil),                 // 13: perdure.v1.Result
-	(*LocalStep)(nil),              // 14: perdure.v1.LocalStep
-	(*Success)(nil),                // 15: perdure.v1.Success
-	(*Failure)(nil),                // 16: perdure.v1.Failure
-	(*TurnResult)(nil),             // 17: perdure.v1.TurnResult
-	(*CallAnswer)(nil),             // 18: perdure.v1.CallAnswer
-	(*Released)(nil),               // 19: perdure.v1.Released
-	(*ContextPatch)(nil),           // 20: perdure.v1.ContextPatch
-	(*ReportResultsResponse)(nil),  // 21: perdure.v1.ReportResultsResponse
-	(*ResultAnswer)(nil),           // 22: perdure.v1.ResultAnswer
-	(*AppendStagesRequest)(nil),    // 23: perdure.v1.AppendStagesRequest
-	(*AppendStagesResponse)(nil),   // 24: perdure.v1.AppendStagesResponse
-	(*ReadTaskRequest)(nil),        // 25: perdure.v1.ReadTaskRequest
-	(*ReadTaskResponse)(nil),       // 26: perdure.v1.ReadTaskResponse
-	nil,                            // 27: perdure.v1.Task.ValuesJsonEntry
-	nil,                            // 28: perdure.v1.Task.SecretsJsonEntry
-	nil,                            // 29: perdure.v1.Task.ValuesHintsEntry
-	nil,                            // 30: perdure.v1.TurnResult.PatchesEntry
-	nil,                            // 31: perdure.v1.TurnResult.PublishedEntry
-	nil,                            // 32: perdure.v1.TurnResult.LabelsEntry
-	nil,                            // 33: perdure.v1.ContextPatch.ValuesJsonEntry
-	nil,                            // 34: perdure.v1.ContextPatch.SecretsJsonEntry
-	nil,                            // 35: perdure.v1.ContextPatch.ValuesHintsEntry
-	(*Retry)(nil),                  // 36: perdure.v1.Retry
-	(*Poll)(nil),                   // 37: perdure.v1.Poll
-	(*timestamppb.Timestamp)(nil),  // 38: google.protobuf.Timestamp
-	(*Turn)(nil),                   // 39: perdure.v1.Turn
-	(LogLevel)(0),                  // 40: perdure.v1.LogLevel
-	(AttemptOutcome)(0),            // 41: perdure.v1.AttemptOutcome
-	(*NewStep)(nil),                // 42: perdure.v1.NewStep
-	(*Stage)(nil),                  // 43: perdure.v1.Stage
-	(*Approval)(nil),               // 44: perdure.v1.Approval
-	(*CancelStep)(nil),             // 45: perdure.v1.CancelStep
-	(*HistoryEntry_Cancelled)(nil), // 46: perdure.v1.HistoryEntry.Cancelled
-	(*RefusedSignal)(nil),          // 47: perdure.v1.RefusedSignal
-	(*FilledPayload)(nil),          // 48: perdure.v1.FilledPayload
-	(*EntityUpdate)(nil),           // 49: perdure.v1.EntityUpdate
-	(*LocalStepTerms)(nil),         // 50: perdure.v1.LocalStepTerms
-	(*HistoryCursor)(nil),          // 51: perdure.v1.HistoryCursor
-	(*HistoryRecord)(nil),          // 52: perdure.v1.HistoryRecord
+	(*EarlyResult)(nil),            // 14: perdure.v1.EarlyResult
+	(*LocalStep)(nil),              // 15: perdure.v1.LocalStep
+	(*Success)(nil),                // 16: perdure.v1.Success
+	(*Failure)(nil),                // 17: perdure.v1.Failure
+	(*TurnResult)(nil),             // 18: perdure.v1.TurnResult
+	(*CallAnswer)(nil),             // 19: perdure.v1.CallAnswer
+	(*Released)(nil),               // 20: perdure.v1.Released
+	(*ContextPatch)(nil),           // 21: perdure.v1.ContextPatch
+	(*ReportResultsResponse)(nil),  // 22: perdure.v1.ReportResultsResponse
+	(*ResultAnswer)(nil),           // 23: perdure.v1.ResultAnswer
+	(*AppendStagesRequest)(nil),    // 24: perdure.v1.AppendStagesRequest
+	(*AppendStagesResponse)(nil),   // 25: perdure.v1.AppendStagesResponse
+	(*ReadTaskRequest)(nil),        // 26: perdure.v1.ReadTaskRequest
+	(*ReadTaskResponse)(nil),       // 27: perdure.v1.ReadTaskResponse
+	nil,                            // 28: perdure.v1.Task.ValuesJsonEntry
+	nil,                            // 29: perdure.v1.Task.SecretsJsonEntry
+	nil,                            // 30: perdure.v1.Task.ValuesHintsEntry
+	nil,                            // 31: perdure.v1.TurnResult.PatchesEntry
+	nil,                            // 32: perdure.v1.TurnResult.PublishedEntry
+	nil,                            // 33: perdure.v1.TurnResult.LabelsEntry
+	nil,                            // 34: perdure.v1.ContextPatch.ValuesJsonEntry
+	nil,                            // 35: perdure.v1.ContextPatch.SecretsJsonEntry
+	nil,                            // 36: perdure.v1.ContextPatch.ValuesHintsEntry
+	(*Retry)(nil),                  // 37: perdure.v1.Retry
+	(*Poll)(nil),                   // 38: perdure.v1.Poll
+	(*timestamppb.Timestamp)(nil),  // 39: google.protobuf.Timestamp
+	(*Turn)(nil),                   // 40: perdure.v1.Turn
+	(LogLevel)(0),                  // 41: perdure.v1.LogLevel
+	(AttemptOutcome)(0),            // 42: perdure.v1.AttemptOutcome
+	(*NewStep)(nil),                // 43: perdure.v1.NewStep
+	(*Stage)(nil),                  // 44: perdure.v1.Stage
+	(*Approval)(nil),               // 45: perdure.v1.Approval
+	(*CancelStep)(nil),             // 46: perdure.v1.CancelStep
+	(*HistoryEntry_Cancelled)(nil), // 47: perdure.v1.HistoryEntry.Cancelled
+	(*RefusedSignal)(nil),          // 48: perdure.v1.RefusedSignal
+	(*FilledPayload)(nil),          // 49: perdure.v1.FilledPayload
+	(*EntityUpdate)(nil),           // 50: perdure.v1.EntityUpdate
+	(*LocalStepTerms)(nil),         // 51: perdure.v1.LocalStepTerms
+	(*HistoryCursor)(nil),          // 52: perdure.v1.HistoryCursor
+	(*HistoryRecord)(nil),          // 53: perdure.v1.HistoryRecord
 }
 var file_perdure_v1_worker_service_proto_depIdxs = []int32{
 	2,  // 0: perdure.v1.LeaseRequest.handlers:type_name -> perdure.v1.HandlerOffer
-	36, // 1: perdure.v1.HandlerOffer.retry:type_name -> perdure.v1.Retry
-	37, // 2: perdure.v1.HandlerOffer.poll:type_name -> perdure.v1.Poll
+	37, // 1: perdure.v1.HandlerOffer.retry:type_name -> perdure.v1.Retry
+	38, // 2: perdure.v1.HandlerOffer.poll:type_name -> perdure.v1.Poll
 	4,  // 3: perdure.v1.LeaseResponse.tasks:type_name -> perdure.v1.Task
-	27, // 4: perdure.v1.Task.values_json:type_name -> perdure.v1.Task.ValuesJsonEntry
-	28, // 5: perdure.v1.Task.secrets_json:type_name -> perdure.v1.Task.SecretsJsonEntry
-	29, // 6: perdure.v1.Task.values_hints:type_name -> perdure.v1.Task.ValuesHintsEntry
+	28, // 4: perdure.v1.Task.values_json:type_name -> perdure.v1.Task.ValuesJsonEntry
+	29, // 5: perdure.v1.Task.secrets_json:type_name -> perdure.v1.Task.SecretsJsonEntry
+	30, // 6: perdure.v1.Task.values_hints:type_name -> perdure.v1.Task.ValuesHintsEntry
 	5,  // 7: perdure.v1.Task.outputs:type_name -> perdure.v1.StageOutput
-	38, // 8: perdure.v1.Task.scheduled_for:type_name -> google.protobuf.Timestamp
-	39, // 9: perdure.v1.Task.turn:type_name -> perdure.v1.Turn
+	39, // 8: perdure.v1.Task.scheduled_for:type_name -> google.protobuf.Timestamp
+	40, // 9: perdure.v1.Task.turn:type_name -> perdure.v1.Turn
 	7,  // 10: perdure.v1.Notes.logs:type_name -> perdure.v1.LogLine
-	40, // 11: perdure.v1.LogLine.level:type_name -> perdure.v1.LogLevel
-	38, // 12: perdure.v1.LogLine.time:type_name -> google.protobuf.Timestamp
+	41, // 11: perdure.v1.LogLine.level:type_name -> perdure.v1.LogLevel
+	39, // 12: perdure.v1.LogLine.time:type_name -> google.protobuf.Timestamp
 	9,  // 13: perdure.v1.HeartbeatRequest.leases:type_name -> perdure.v1.Renewal
 	6,  // 14: perdure.v1.Renewal.notes:type_name -> perdure.v1.Notes
 	11, // 15: perdure.v1.HeartbeatResponse.leases:type_name -> perdure.v1.LeaseState
-	41, // 16: perdure.v1.LeaseState.outcome:type_name -> perdure.v1.AttemptOutcome
+	42, // 16: perdure.v1.LeaseState.outcome:type_name -> perdure.v1.AttemptOutcome
 	13, // 17: perdure.v1.ReportResultsRequest.results:type_name -> perdure.v1.Result
 	1,  // 18: perdure.v1.ReportResultsRequest.lease:type_name -> perdure.v1.LeaseRequest
-	15, // 19: perdure.v1.Result.success:type_name -> perdure.v1.Success
-	16, // 20: perdure.v1.Result.failure:type_name -> perdure.v1.Failure
-	19, // 21: perdure.v1.Result.released:type_name -> perdure.v1.Released
-	17, // 22: perdure.v1.Result.turn:type_name -> perdure.v1.TurnResult
-	20, // 23: perdure.v1.Result.patch:type_name -> perdure.v1.ContextPatch
+	16, // 19: perdure.v1.Result.success:type_name -> perdure.v1.Success
+	17, // 20: perdure.v1.Result.failure:type_name -> perdure.v1.Failure
+	20, // 21: perdure.v1.Result.released:type_name -> perdure.v1.Released
+	18, // 22: perdure.v1.Result.turn:type_name -> perdure.v1.TurnResult
+	21, // 23: perdure.v1.Result.patch:type_name -> perdure.v1.ContextPatch
 	6,  // 24: perdure.v1.Result.notes:type_name -> perdure.v1.Notes
-	14, // 25: perdure.v1.Result.local_step:type_name -> perdure.v1.LocalStep
-	42, // 26: perdure.v1.LocalStep.step:type_name -> perdure.v1.NewStep
-	2,  // 27: perdure.v1.LocalStep.offer:type_name -> perdure.v1.HandlerOffer
-	13, // 28: perdure.v1.LocalStep.result:type_name -> perdure.v1.Result
-	43, // 29: perdure.v1.Success.append:type_name -> perdure.v1.Stage
-	44, // 30: perdure.v1.Success.await_approval:type_name -> perdure.v1.Approval
-	42, // 31: perdure.v1.TurnResult.steps:type_name -> perdure.v1.NewStep
-	45, // 32: perdure.v1.TurnResult.cancels:type_name -> perdure.v1.CancelStep
-	30, // 33: perdure.v1.TurnResult.patches:type_name -> perdure.v1.TurnResult.PatchesEntry
-	16, // 34: perdure.v1.TurnResult.failure:type_name -> perdure.v1.Failure
-	46, // 35: perdure.v1.TurnResult.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
-	47, // 36: perdure.v1.TurnResult.refused_signals:type_name -> perdure.v1.RefusedSignal
-	48, // 37: perdure.v1.TurnResult.filled:type_name -> perdure.v1.FilledPayload
-	31, // 38: perdure.v1.TurnResult.published:type_name -> perdure.v1.TurnResult.PublishedEntry
-	18, // 39: perdure.v1.TurnResult.answers:type_name -> perdure.v1.CallAnswer
-	32, // 40: perdure.v1.TurnResult.labels:type_name -> perdure.v1.TurnResult.LabelsEntry
-	49, // 41: perdure.v1.TurnResult.entity:type_name -> perdure.v1.EntityUpdate
-	16, // 42: perdure.v1.CallAnswer.refusal:type_name -> perdure.v1.Failure
-	33, // 43: perdure.v1.ContextPatch.values_json:type_name -> perdure.v1.ContextPatch.ValuesJsonEntry
-	34, // 44: perdure.v1.ContextPatch.secrets_json:type_name -> perdure.v1.ContextPatch.SecretsJsonEntry
-	35, // 45: perdure.v1.ContextPatch.values_hints:type_name -> perdure.v1.ContextPatch.ValuesHintsEntry
-	22, // 46: perdure.v1.ReportResultsResponse.answers:type_name -> perdure.v1.ResultAnswer
-	4,  // 47: perdure.v1.ReportResultsResponse.tasks:type_name -> perdure.v1.Task
-	0,  // 48: perdure.v1.ResultAnswer.verdict:type_name -> perdure.v1.Verdict
-	50, // 49: perdure.v1.ResultAnswer.local_steps:type_name -> perdure.v1.LocalStepTerms
-	41, // 50: perdure.v1.ResultAnswer.outcome:type_name -> perdure.v1.AttemptOutcome
-	43, // 51: perdure.v1.AppendStagesRequest.stages:type_name -> perdure.v1.Stage
-	6,  // 52: perdure.v1.AppendStagesRequest.notes:type_name -> perdure.v1.Notes
-	51, // 53: perdure.v1.ReadTaskRequest.history:type_name -> perdure.v1.HistoryCursor
-	5,  // 54: perdure.v1.ReadTaskResponse.outputs:type_name -> perdure.v1.StageOutput
-	52, // 55: perdure.v1.ReadTaskResponse.records:type_name -> perdure.v1.HistoryRecord
-	1,  // 56: perdure.v1.WorkerService.Lease:input_type -> perdure.v1.LeaseRequest
-	8,  // 57: perdure.v1.WorkerService.Heartbeat:input_type -> perdure.v1.HeartbeatRequest
-	12, // 58: perdure.v1.WorkerService.ReportResults:input_type -> perdure.v1.ReportResultsRequest
-	23, // 59: perdure.v1.WorkerService.AppendStages:input_type -> perdure.v1.AppendStagesRequest
-	25, // 60: perdure.v1.WorkerService.ReadTask:input_type -> perdure.v1.ReadTaskRequest
-	3,  // 61: perdure.v1.WorkerService.Lease:output_type -> perdure.v1.LeaseResponse
-	10, // 62: perdure.v1.WorkerService.Heartbeat:output_type -> perdure.v1.HeartbeatResponse
-	21, // 63: perdure.v1.WorkerService.ReportResults:output_type -> perdure.v1.ReportResultsResponse
-	24, // 64: perdure.v1.WorkerService.AppendStages:output_type -> perdure.v1.AppendStagesResponse
-	26, // 65: perdure.v1.WorkerService.ReadTask:output_type -> perdure.v1.ReadTaskResponse
-	61, // [61:66] is the sub-list for method output_type
-	56, // [56:61] is the sub-list for method input_type
-	56, // [56:56] is the sub-list for extension type_name
-	56, // [56:56] is the sub-list for extension extendee
-	0,  // [0:56] is the sub-list for field type_name
+	15, // 25: perdure.v1.Result.local_step:type_name -> perdure.v1.LocalStep
+	14, // 26: perdure.v1.Result.early_results:type_name -> perdure.v1.EarlyResult
+	13, // 27: perdure.v1.EarlyResult.result:type_name -> perdure.v1.Result
+	43, // 28: perdure.v1.LocalStep.step:type_name -> perdure.v1.NewStep
+	2,  // 29: perdure.v1.LocalStep.offer:type_name -> perdure.v1.HandlerOffer
+	13, // 30: perdure.v1.LocalStep.result:type_name -> perdure.v1.Result
+	44, // 31: perdure.v1.Success.append:type_name -> perdure.v1.Stage
+	45, // 32: perdure.v1.Success.await_approval:type_name -> perdure.v1.Approval
+	43, // 33: perdure.v1.TurnResult.steps:type_name -> perdure.v1.NewStep
+	46, // 34: perdure.v1.TurnResult.cancels:type_name -> perdure.v1.CancelStep
+	31, // 35: perdure.v1.TurnResult.patches:type_name -> perdure.v1.TurnResult.PatchesEntry
+	17, // 36: perdure.v1.TurnResult.failure:type_name -> perdure.v1.Failure
+	47, // 37: perdure.v1.TurnResult.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
+	48, // 38: perdure.v1.TurnResult.refused_signals:type_name -> perdure.v1.RefusedSignal
+	49, // 39: perdure.v1.TurnResult.filled:type_name -> perdure.v1.FilledPayload
+	32, // 40: perdure.v1.TurnResult.published:type_name -> perdure.v1.TurnResult.PublishedEntry
+	19, // 41: perdure.v1.TurnResult.answers:type_name -> perdure.v1.CallAnswer
+	33, // 42: perdure.v1.TurnResult.labels:type_name -> perdure.v1.TurnResult.LabelsEntry
+	50, // 43: perdure.v1.TurnResult.entity:type_name -> perdure.v1.EntityUpdate
+	17, // 44: perdure.v1.CallAnswer.refusal:type_name -> perdure.v1.Failure
+	34, // 45: perdure.v1.ContextPatch.values_json:type_name -> perdure.v1.ContextPatch.ValuesJsonEntry
+	35, // 46: perdure.v1.ContextPatch.secrets_json:type_name -> perdure.v1.ContextPatch.SecretsJsonEntry
+	36, // 47: perdure.v1.ContextPatch.values_hints:type_name -> perdure.v1.ContextPatch.ValuesHintsEntry
+	23, // 48: perdure.v1.ReportResultsResponse.answers:type_name -> perdure.v1.ResultAnswer
+	4,  // 49: perdure.v1.ReportResultsResponse.tasks:type_name -> perdure.v1.Task
+	0,  // 50: perdure.v1.ResultAnswer.verdict:type_name -> perdure.v1.Verdict
+	51, // 51: perdure.v1.ResultAnswer.local_steps:type_name -> perdure.v1.LocalStepTerms
+	42, // 52: perdure.v1.ResultAnswer.outcome:type_name -> perdure.v1.AttemptOutcome
+	44, // 53: perdure.v1.AppendStagesRequest.stages:type_name -> perdure.v1.Stage
+	6,  // 54: perdure.v1.AppendStagesRequest.notes:type_name -> perdure.v1.Notes
+	52, // 55: perdure.v1.ReadTaskRequest.history:type_name -> perdure.v1.HistoryCursor
+	5,  // 56: perdure.v1.ReadTaskResponse.outputs:type_name -> perdure.v1.StageOutput
+	53, // 57: perdure.v1.ReadTaskResponse.records:type_name -> perdure.v1.HistoryRecord
+	1,  // 58: perdure.v1.WorkerService.Lease:input_type -> perdure.v1.LeaseRequest
+	8,  // 59: perdure.v1.WorkerService.Heartbeat:input_type -> perdure.v1.HeartbeatRequest
+	12, // 60: perdure.v1.WorkerService.ReportResults:input_type -> perdure.v1.ReportResultsRequest
+	24, // 61: perdure.v1.WorkerService.AppendStages:input_type -> perdure.v1.AppendStagesRequest
+	26, // 62: perdure.v1.WorkerService.ReadTask:input_type -> perdure.v1.ReadTaskRequest
+	3,  // 63: perdure.v1.WorkerService.Lease:output_type -> perdure.v1.LeaseResponse
+	10, // 64: perdure.v1.WorkerService.Heartbeat:output_type -> perdure.v1.HeartbeatResponse
+	22, // 65: perdure.v1.WorkerService.ReportResults:output_type -> perdure.v1.ReportResultsResponse
+	25, // 66: perdure.v1.WorkerService.AppendStages:output_type -> perdure.v1.AppendStagesResponse
+	27, // 67: perdure.v1.WorkerService.ReadTask:output_type -> perdure.v1.ReadTaskResponse
+	63, // [63:68] is the sub-list for method output_type
+	58, // [58:63] is the sub-list for method input_type
+	58, // [58:58] is the sub-list for extension type_name
+	58, // [58:58] is the sub-list for extension extendee
+	0,  // [0:58] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_worker_service_proto_init() }
@@ -2947,15 +3028,15 @@ func file_perdure_v1_worker_service_proto_init() {
 		(*Result_Released)(nil),
 		(*Result_Turn)(nil),
 	}
-	file_perdure_v1_worker_service_proto_msgTypes[15].OneofWrappers = []any{}
-	file_perdure_v1_worker_service_proto_msgTypes[16].OneofWrappers = []any{
+	file_perdure_v1_worker_service_proto_msgTypes[16].OneofWrappers = []any{}
+	file_perdure_v1_worker_service_proto_msgTypes[17].OneofWrappers = []any{
 		(*TurnResult_OutputJson)(nil),
 		(*TurnResult_Failure)(nil),
 		(*TurnResult_Cancelled)(nil),
 		(*TurnResult_ContinueInputJson)(nil),
 		(*TurnResult_Stalled)(nil),
 	}
-	file_perdure_v1_worker_service_proto_msgTypes[17].OneofWrappers = []any{
+	file_perdure_v1_worker_service_proto_msgTypes[18].OneofWrappers = []any{
 		(*CallAnswer_ReplyJson)(nil),
 		(*CallAnswer_Refusal)(nil),
 	}
@@ -2965,7 +3046,7 @@ func file_perdure_v1_worker_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_worker_service_proto_rawDesc), len(file_perdure_v1_worker_service_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   35,
+			NumMessages:   36,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

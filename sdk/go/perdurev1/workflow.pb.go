@@ -138,7 +138,11 @@ type Turn struct {
 	// `TurnResult.unmatched_names` of the last accepted turn.
 	UnmatchedNames []uint32 `protobuf:"fixed32,9,rep,packed,name=unmatched_names,json=unmatchedNames,proto3" json:"unmatched_names,omitempty"`
 	// Set if the worker may run local steps in this turn. See `HandlerOffer.local_steps`.
-	LocalSteps    *LocalStepTerms `protobuf:"bytes,10,opt,name=local_steps,json=localSteps,proto3" json:"local_steps,omitempty"`
+	LocalSteps *LocalStepTerms `protobuf:"bytes,10,opt,name=local_steps,json=localSteps,proto3" json:"local_steps,omitempty"`
+	// If this is the first turn of an entity's call: some of the calls that wait behind it, in order. If the
+	// code ends in this turn, the worker may run those too, each on the state that the one before has left,
+	// until one asks for a step. See `Result.early_results`. They are not leased, and can be ignored.
+	WaitingCalls  []*WaitingCall `protobuf:"bytes,11,rep,name=waiting_calls,json=waitingCalls,proto3" json:"waiting_calls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -243,6 +247,99 @@ func (x *Turn) GetLocalSteps() *LocalStepTerms {
 	return nil
 }
 
+func (x *Turn) GetWaitingCalls() []*WaitingCall {
+	if x != nil {
+		return x.WaitingCalls
+	}
+	return nil
+}
+
+// How a waiting call's first history entry differs from that of the call ahead of it, apart from the state.
+type WaitingCall struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	RunId     string                 `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
+	Method    string                 `protobuf:"bytes,2,opt,name=method,proto3" json:"method,omitempty"`
+	InputJson string                 `protobuf:"bytes,3,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
+	// The hints that go with `input_json`.
+	InputHints    string            `protobuf:"bytes,4,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
+	Labels        map[string]string `protobuf:"bytes,5,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Seed          string            `protobuf:"bytes,6,opt,name=seed,proto3" json:"seed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WaitingCall) Reset() {
+	*x = WaitingCall{}
+	mi := &file_perdure_v1_workflow_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WaitingCall) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WaitingCall) ProtoMessage() {}
+
+func (x *WaitingCall) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_workflow_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WaitingCall.ProtoReflect.Descriptor instead.
+func (*WaitingCall) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *WaitingCall) GetRunId() string {
+	if x != nil {
+		return x.RunId
+	}
+	return ""
+}
+
+func (x *WaitingCall) GetMethod() string {
+	if x != nil {
+		return x.Method
+	}
+	return ""
+}
+
+func (x *WaitingCall) GetInputJson() string {
+	if x != nil {
+		return x.InputJson
+	}
+	return ""
+}
+
+func (x *WaitingCall) GetInputHints() string {
+	if x != nil {
+		return x.InputHints
+	}
+	return ""
+}
+
+func (x *WaitingCall) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *WaitingCall) GetSeed() string {
+	if x != nil {
+		return x.Seed
+	}
+	return ""
+}
+
 // What a worker needs to run a step before the server knows of it. It may do so if all of these hold:
 //
 //   - The step is all that it has to report. So everything that led to the step is already stored, and a
@@ -274,7 +371,7 @@ type LocalStepTerms struct {
 
 func (x *LocalStepTerms) Reset() {
 	*x = LocalStepTerms{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[1]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -286,7 +383,7 @@ func (x *LocalStepTerms) String() string {
 func (*LocalStepTerms) ProtoMessage() {}
 
 func (x *LocalStepTerms) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[1]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -299,7 +396,7 @@ func (x *LocalStepTerms) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalStepTerms.ProtoReflect.Descriptor instead.
 func (*LocalStepTerms) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{1}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *LocalStepTerms) GetTimeMicros() int64 {
@@ -341,7 +438,7 @@ type HistoryCursor struct {
 
 func (x *HistoryCursor) Reset() {
 	*x = HistoryCursor{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[2]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -353,7 +450,7 @@ func (x *HistoryCursor) String() string {
 func (*HistoryCursor) ProtoMessage() {}
 
 func (x *HistoryCursor) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[2]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -366,7 +463,7 @@ func (x *HistoryCursor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HistoryCursor.ProtoReflect.Descriptor instead.
 func (*HistoryCursor) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{2}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *HistoryCursor) GetEntries() int32 {
@@ -398,7 +495,7 @@ type HistoryRecord struct {
 
 func (x *HistoryRecord) Reset() {
 	*x = HistoryRecord{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[3]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -410,7 +507,7 @@ func (x *HistoryRecord) String() string {
 func (*HistoryRecord) ProtoMessage() {}
 
 func (x *HistoryRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[3]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -423,7 +520,7 @@ func (x *HistoryRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HistoryRecord.ProtoReflect.Descriptor instead.
 func (*HistoryRecord) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{3}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *HistoryRecord) GetKind() isHistoryRecord_Kind {
@@ -487,7 +584,7 @@ type HistoryEntry struct {
 
 func (x *HistoryEntry) Reset() {
 	*x = HistoryEntry{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[4]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -499,7 +596,7 @@ func (x *HistoryEntry) String() string {
 func (*HistoryEntry) ProtoMessage() {}
 
 func (x *HistoryEntry) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[4]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -512,7 +609,7 @@ func (x *HistoryEntry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HistoryEntry.ProtoReflect.Descriptor instead.
 func (*HistoryEntry) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{4}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *HistoryEntry) GetNumber() int32 {
@@ -599,7 +696,7 @@ type EntityStart struct {
 
 func (x *EntityStart) Reset() {
 	*x = EntityStart{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[5]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -611,7 +708,7 @@ func (x *EntityStart) String() string {
 func (*EntityStart) ProtoMessage() {}
 
 func (x *EntityStart) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[5]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -624,7 +721,7 @@ func (x *EntityStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EntityStart.ProtoReflect.Descriptor instead.
 func (*EntityStart) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{5}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *EntityStart) GetMethod() string {
@@ -663,7 +760,7 @@ type EntityUpdate struct {
 
 func (x *EntityUpdate) Reset() {
 	*x = EntityUpdate{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[6]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -675,7 +772,7 @@ func (x *EntityUpdate) String() string {
 func (*EntityUpdate) ProtoMessage() {}
 
 func (x *EntityUpdate) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[6]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -688,7 +785,7 @@ func (x *EntityUpdate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EntityUpdate.ProtoReflect.Descriptor instead.
 func (*EntityUpdate) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{6}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *EntityUpdate) GetStateJson() string {
@@ -734,7 +831,7 @@ type RecordedStep struct {
 
 func (x *RecordedStep) Reset() {
 	*x = RecordedStep{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[7]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -746,7 +843,7 @@ func (x *RecordedStep) String() string {
 func (*RecordedStep) ProtoMessage() {}
 
 func (x *RecordedStep) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[7]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -759,7 +856,7 @@ func (x *RecordedStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecordedStep.ProtoReflect.Descriptor instead.
 func (*RecordedStep) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{7}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *RecordedStep) GetNumber() int32 {
@@ -843,7 +940,7 @@ type NewStep struct {
 
 func (x *NewStep) Reset() {
 	*x = NewStep{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[8]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -855,7 +952,7 @@ func (x *NewStep) String() string {
 func (*NewStep) ProtoMessage() {}
 
 func (x *NewStep) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[8]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -868,7 +965,7 @@ func (x *NewStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NewStep.ProtoReflect.Descriptor instead.
 func (*NewStep) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{8}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *NewStep) GetEntry() int32 {
@@ -934,7 +1031,7 @@ type RefusedSignal struct {
 
 func (x *RefusedSignal) Reset() {
 	*x = RefusedSignal{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[9]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -946,7 +1043,7 @@ func (x *RefusedSignal) String() string {
 func (*RefusedSignal) ProtoMessage() {}
 
 func (x *RefusedSignal) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[9]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -959,7 +1056,7 @@ func (x *RefusedSignal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RefusedSignal.ProtoReflect.Descriptor instead.
 func (*RefusedSignal) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{9}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *RefusedSignal) GetStep() int32 {
@@ -993,7 +1090,7 @@ type FilledPayload struct {
 
 func (x *FilledPayload) Reset() {
 	*x = FilledPayload{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[10]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1005,7 +1102,7 @@ func (x *FilledPayload) String() string {
 func (*FilledPayload) ProtoMessage() {}
 
 func (x *FilledPayload) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[10]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1018,7 +1115,7 @@ func (x *FilledPayload) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FilledPayload.ProtoReflect.Descriptor instead.
 func (*FilledPayload) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{10}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *FilledPayload) GetEntry() int32 {
@@ -1064,7 +1161,7 @@ type CancelStep struct {
 
 func (x *CancelStep) Reset() {
 	*x = CancelStep{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[11]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1076,7 +1173,7 @@ func (x *CancelStep) String() string {
 func (*CancelStep) ProtoMessage() {}
 
 func (x *CancelStep) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[11]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1089,7 +1186,7 @@ func (x *CancelStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelStep.ProtoReflect.Descriptor instead.
 func (*CancelStep) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{11}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *CancelStep) GetStep() int32 {
@@ -1122,7 +1219,7 @@ type LocalStepTerms_Naming struct {
 
 func (x *LocalStepTerms_Naming) Reset() {
 	*x = LocalStepTerms_Naming{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[14]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1134,7 +1231,7 @@ func (x *LocalStepTerms_Naming) String() string {
 func (*LocalStepTerms_Naming) ProtoMessage() {}
 
 func (x *LocalStepTerms_Naming) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[14]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1147,7 +1244,7 @@ func (x *LocalStepTerms_Naming) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalStepTerms_Naming.ProtoReflect.Descriptor instead.
 func (*LocalStepTerms_Naming) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{1, 0}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{2, 0}
 }
 
 func (x *LocalStepTerms_Naming) GetPosition() int32 {
@@ -1199,7 +1296,7 @@ type HistoryEntry_Started struct {
 
 func (x *HistoryEntry_Started) Reset() {
 	*x = HistoryEntry_Started{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[16]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1211,7 +1308,7 @@ func (x *HistoryEntry_Started) String() string {
 func (*HistoryEntry_Started) ProtoMessage() {}
 
 func (x *HistoryEntry_Started) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[16]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1224,7 +1321,7 @@ func (x *HistoryEntry_Started) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HistoryEntry_Started.ProtoReflect.Descriptor instead.
 func (*HistoryEntry_Started) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{4, 0}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{5, 0}
 }
 
 func (x *HistoryEntry_Started) GetInputJson() string {
@@ -1323,7 +1420,7 @@ type HistoryEntry_StepEnded struct {
 
 func (x *HistoryEntry_StepEnded) Reset() {
 	*x = HistoryEntry_StepEnded{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[17]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1335,7 +1432,7 @@ func (x *HistoryEntry_StepEnded) String() string {
 func (*HistoryEntry_StepEnded) ProtoMessage() {}
 
 func (x *HistoryEntry_StepEnded) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[17]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1348,7 +1445,7 @@ func (x *HistoryEntry_StepEnded) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HistoryEntry_StepEnded.ProtoReflect.Descriptor instead.
 func (*HistoryEntry_StepEnded) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{4, 1}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{5, 1}
 }
 
 func (x *HistoryEntry_StepEnded) GetStep() int32 {
@@ -1442,7 +1539,7 @@ type HistoryEntry_Cancelled struct {
 
 func (x *HistoryEntry_Cancelled) Reset() {
 	*x = HistoryEntry_Cancelled{}
-	mi := &file_perdure_v1_workflow_proto_msgTypes[18]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1454,7 +1551,7 @@ func (x *HistoryEntry_Cancelled) String() string {
 func (*HistoryEntry_Cancelled) ProtoMessage() {}
 
 func (x *HistoryEntry_Cancelled) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_workflow_proto_msgTypes[18]
+	mi := &file_perdure_v1_workflow_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1467,7 +1564,7 @@ func (x *HistoryEntry_Cancelled) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HistoryEntry_Cancelled.ProtoReflect.Descriptor instead.
 func (*HistoryEntry_Cancelled) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{4, 2}
+	return file_perdure_v1_workflow_proto_rawDescGZIP(), []int{5, 2}
 }
 
 func (x *HistoryEntry_Cancelled) GetSpared() []int32 {
@@ -1482,7 +1579,7 @@ var File_perdure_v1_workflow_proto protoreflect.FileDescriptor
 const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\n" +
 	"\x19perdure/v1/workflow.proto\x12\n" +
-	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\"\xb1\x04\n" +
+	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\"\xef\x04\n" +
 	"\x04Turn\x12\x1c\n" +
 	"\texecution\x18\x01 \x01(\tR\texecution\x12\x1b\n" +
 	"\tlast_turn\x18\x02 \x01(\x05R\blastTurn\x12!\n" +
@@ -1497,13 +1594,26 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\x0funmatched_names\x18\t \x03(\aR\x0eunmatchedNames\x12;\n" +
 	"\vlocal_steps\x18\n" +
 	" \x01(\v2\x1a.perdure.v1.LocalStepTermsR\n" +
-	"localSteps\x1a:\n" +
+	"localSteps\x12<\n" +
+	"\rwaiting_calls\x18\v \x03(\v2\x17.perdure.v1.WaitingCallR\fwaitingCalls\x1a:\n" +
 	"\fPatchesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +
 	"\x0ePublishedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01\"\xf9\x02\n" +
+	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01\"\x88\x02\n" +
+	"\vWaitingCall\x12\x15\n" +
+	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x16\n" +
+	"\x06method\x18\x02 \x01(\tR\x06method\x12\x1d\n" +
+	"\n" +
+	"input_json\x18\x03 \x01(\tR\tinputJson\x12\x1f\n" +
+	"\vinput_hints\x18\x04 \x01(\tR\n" +
+	"inputHints\x12;\n" +
+	"\x06labels\x18\x05 \x03(\v2#.perdure.v1.WaitingCall.LabelsEntryR\x06labels\x12\x12\n" +
+	"\x04seed\x18\x06 \x01(\tR\x04seed\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xf9\x02\n" +
 	"\x0eLocalStepTerms\x12\x1f\n" +
 	"\vtime_micros\x18\x01 \x01(\x03R\n" +
 	"timeMicros\x12\x1d\n" +
@@ -1644,64 +1754,68 @@ func file_perdure_v1_workflow_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_workflow_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_workflow_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_perdure_v1_workflow_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_perdure_v1_workflow_proto_goTypes = []any{
 	(StepKind)(0),                  // 0: perdure.v1.StepKind
 	(*Turn)(nil),                   // 1: perdure.v1.Turn
-	(*LocalStepTerms)(nil),         // 2: perdure.v1.LocalStepTerms
-	(*HistoryCursor)(nil),          // 3: perdure.v1.HistoryCursor
-	(*HistoryRecord)(nil),          // 4: perdure.v1.HistoryRecord
-	(*HistoryEntry)(nil),           // 5: perdure.v1.HistoryEntry
-	(*EntityStart)(nil),            // 6: perdure.v1.EntityStart
-	(*EntityUpdate)(nil),           // 7: perdure.v1.EntityUpdate
-	(*RecordedStep)(nil),           // 8: perdure.v1.RecordedStep
-	(*NewStep)(nil),                // 9: perdure.v1.NewStep
-	(*RefusedSignal)(nil),          // 10: perdure.v1.RefusedSignal
-	(*FilledPayload)(nil),          // 11: perdure.v1.FilledPayload
-	(*CancelStep)(nil),             // 12: perdure.v1.CancelStep
-	nil,                            // 13: perdure.v1.Turn.PatchesEntry
-	nil,                            // 14: perdure.v1.Turn.PublishedEntry
-	(*LocalStepTerms_Naming)(nil),  // 15: perdure.v1.LocalStepTerms.Naming
-	nil,                            // 16: perdure.v1.LocalStepTerms.Naming.SuffixesEntry
-	(*HistoryEntry_Started)(nil),   // 17: perdure.v1.HistoryEntry.Started
-	(*HistoryEntry_StepEnded)(nil), // 18: perdure.v1.HistoryEntry.StepEnded
-	(*HistoryEntry_Cancelled)(nil), // 19: perdure.v1.HistoryEntry.Cancelled
-	nil,                            // 20: perdure.v1.HistoryEntry.Started.ValuesJsonEntry
-	nil,                            // 21: perdure.v1.HistoryEntry.Started.SecretsJsonEntry
-	nil,                            // 22: perdure.v1.HistoryEntry.Started.ValuesHintsEntry
-	nil,                            // 23: perdure.v1.HistoryEntry.Started.LabelsEntry
-	(*timestamppb.Timestamp)(nil),  // 24: google.protobuf.Timestamp
-	(*Stage)(nil),                  // 25: perdure.v1.Stage
-	(*Pipeline)(nil),               // 26: perdure.v1.Pipeline
-	(*Error)(nil),                  // 27: perdure.v1.Error
+	(*WaitingCall)(nil),            // 2: perdure.v1.WaitingCall
+	(*LocalStepTerms)(nil),         // 3: perdure.v1.LocalStepTerms
+	(*HistoryCursor)(nil),          // 4: perdure.v1.HistoryCursor
+	(*HistoryRecord)(nil),          // 5: perdure.v1.HistoryRecord
+	(*HistoryEntry)(nil),           // 6: perdure.v1.HistoryEntry
+	(*EntityStart)(nil),            // 7: perdure.v1.EntityStart
+	(*EntityUpdate)(nil),           // 8: perdure.v1.EntityUpdate
+	(*RecordedStep)(nil),           // 9: perdure.v1.RecordedStep
+	(*NewStep)(nil),                // 10: perdure.v1.NewStep
+	(*RefusedSignal)(nil),          // 11: perdure.v1.RefusedSignal
+	(*FilledPayload)(nil),          // 12: perdure.v1.FilledPayload
+	(*CancelStep)(nil),             // 13: perdure.v1.CancelStep
+	nil,                            // 14: perdure.v1.Turn.PatchesEntry
+	nil,                            // 15: perdure.v1.Turn.PublishedEntry
+	nil,                            // 16: perdure.v1.WaitingCall.LabelsEntry
+	(*LocalStepTerms_Naming)(nil),  // 17: perdure.v1.LocalStepTerms.Naming
+	nil,                            // 18: perdure.v1.LocalStepTerms.Naming.SuffixesEntry
+	(*HistoryEntry_Started)(nil),   // 19: perdure.v1.HistoryEntry.Started
+	(*HistoryEntry_StepEnded)(nil), // 20: perdure.v1.HistoryEntry.StepEnded
+	(*HistoryEntry_Cancelled)(nil), // 21: perdure.v1.HistoryEntry.Cancelled
+	nil,                            // 22: perdure.v1.HistoryEntry.Started.ValuesJsonEntry
+	nil,                            // 23: perdure.v1.HistoryEntry.Started.SecretsJsonEntry
+	nil,                            // 24: perdure.v1.HistoryEntry.Started.ValuesHintsEntry
+	nil,                            // 25: perdure.v1.HistoryEntry.Started.LabelsEntry
+	(*timestamppb.Timestamp)(nil),  // 26: google.protobuf.Timestamp
+	(*Stage)(nil),                  // 27: perdure.v1.Stage
+	(*Pipeline)(nil),               // 28: perdure.v1.Pipeline
+	(*Error)(nil),                  // 29: perdure.v1.Error
 }
 var file_perdure_v1_workflow_proto_depIdxs = []int32{
-	4,  // 0: perdure.v1.Turn.records:type_name -> perdure.v1.HistoryRecord
-	13, // 1: perdure.v1.Turn.patches:type_name -> perdure.v1.Turn.PatchesEntry
-	14, // 2: perdure.v1.Turn.published:type_name -> perdure.v1.Turn.PublishedEntry
-	2,  // 3: perdure.v1.Turn.local_steps:type_name -> perdure.v1.LocalStepTerms
-	15, // 4: perdure.v1.LocalStepTerms.naming:type_name -> perdure.v1.LocalStepTerms.Naming
-	5,  // 5: perdure.v1.HistoryRecord.entry:type_name -> perdure.v1.HistoryEntry
-	8,  // 6: perdure.v1.HistoryRecord.step:type_name -> perdure.v1.RecordedStep
-	24, // 7: perdure.v1.HistoryEntry.time:type_name -> google.protobuf.Timestamp
-	17, // 8: perdure.v1.HistoryEntry.started:type_name -> perdure.v1.HistoryEntry.Started
-	18, // 9: perdure.v1.HistoryEntry.step_ended:type_name -> perdure.v1.HistoryEntry.StepEnded
-	19, // 10: perdure.v1.HistoryEntry.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
-	0,  // 11: perdure.v1.RecordedStep.kind:type_name -> perdure.v1.StepKind
-	25, // 12: perdure.v1.NewStep.stage:type_name -> perdure.v1.Stage
-	26, // 13: perdure.v1.NewStep.start_run:type_name -> perdure.v1.Pipeline
-	16, // 14: perdure.v1.LocalStepTerms.Naming.suffixes:type_name -> perdure.v1.LocalStepTerms.Naming.SuffixesEntry
-	20, // 15: perdure.v1.HistoryEntry.Started.values_json:type_name -> perdure.v1.HistoryEntry.Started.ValuesJsonEntry
-	21, // 16: perdure.v1.HistoryEntry.Started.secrets_json:type_name -> perdure.v1.HistoryEntry.Started.SecretsJsonEntry
-	22, // 17: perdure.v1.HistoryEntry.Started.values_hints:type_name -> perdure.v1.HistoryEntry.Started.ValuesHintsEntry
-	23, // 18: perdure.v1.HistoryEntry.Started.labels:type_name -> perdure.v1.HistoryEntry.Started.LabelsEntry
-	6,  // 19: perdure.v1.HistoryEntry.Started.entity:type_name -> perdure.v1.EntityStart
-	27, // 20: perdure.v1.HistoryEntry.StepEnded.error:type_name -> perdure.v1.Error
-	21, // [21:21] is the sub-list for method output_type
-	21, // [21:21] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	5,  // 0: perdure.v1.Turn.records:type_name -> perdure.v1.HistoryRecord
+	14, // 1: perdure.v1.Turn.patches:type_name -> perdure.v1.Turn.PatchesEntry
+	15, // 2: perdure.v1.Turn.published:type_name -> perdure.v1.Turn.PublishedEntry
+	3,  // 3: perdure.v1.Turn.local_steps:type_name -> perdure.v1.LocalStepTerms
+	2,  // 4: perdure.v1.Turn.waiting_calls:type_name -> perdure.v1.WaitingCall
+	16, // 5: perdure.v1.WaitingCall.labels:type_name -> perdure.v1.WaitingCall.LabelsEntry
+	17, // 6: perdure.v1.LocalStepTerms.naming:type_name -> perdure.v1.LocalStepTerms.Naming
+	6,  // 7: perdure.v1.HistoryRecord.entry:type_name -> perdure.v1.HistoryEntry
+	9,  // 8: perdure.v1.HistoryRecord.step:type_name -> perdure.v1.RecordedStep
+	26, // 9: perdure.v1.HistoryEntry.time:type_name -> google.protobuf.Timestamp
+	19, // 10: perdure.v1.HistoryEntry.started:type_name -> perdure.v1.HistoryEntry.Started
+	20, // 11: perdure.v1.HistoryEntry.step_ended:type_name -> perdure.v1.HistoryEntry.StepEnded
+	21, // 12: perdure.v1.HistoryEntry.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
+	0,  // 13: perdure.v1.RecordedStep.kind:type_name -> perdure.v1.StepKind
+	27, // 14: perdure.v1.NewStep.stage:type_name -> perdure.v1.Stage
+	28, // 15: perdure.v1.NewStep.start_run:type_name -> perdure.v1.Pipeline
+	18, // 16: perdure.v1.LocalStepTerms.Naming.suffixes:type_name -> perdure.v1.LocalStepTerms.Naming.SuffixesEntry
+	22, // 17: perdure.v1.HistoryEntry.Started.values_json:type_name -> perdure.v1.HistoryEntry.Started.ValuesJsonEntry
+	23, // 18: perdure.v1.HistoryEntry.Started.secrets_json:type_name -> perdure.v1.HistoryEntry.Started.SecretsJsonEntry
+	24, // 19: perdure.v1.HistoryEntry.Started.values_hints:type_name -> perdure.v1.HistoryEntry.Started.ValuesHintsEntry
+	25, // 20: perdure.v1.HistoryEntry.Started.labels:type_name -> perdure.v1.HistoryEntry.Started.LabelsEntry
+	7,  // 21: perdure.v1.HistoryEntry.Started.entity:type_name -> perdure.v1.EntityStart
+	29, // 22: perdure.v1.HistoryEntry.StepEnded.error:type_name -> perdure.v1.Error
+	23, // [23:23] is the sub-list for method output_type
+	23, // [23:23] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_workflow_proto_init() }
@@ -1711,17 +1825,17 @@ func file_perdure_v1_workflow_proto_init() {
 	}
 	file_perdure_v1_pipeline_proto_init()
 	file_perdure_v1_run_proto_init()
-	file_perdure_v1_workflow_proto_msgTypes[3].OneofWrappers = []any{
+	file_perdure_v1_workflow_proto_msgTypes[4].OneofWrappers = []any{
 		(*HistoryRecord_Entry)(nil),
 		(*HistoryRecord_Step)(nil),
 	}
-	file_perdure_v1_workflow_proto_msgTypes[4].OneofWrappers = []any{
+	file_perdure_v1_workflow_proto_msgTypes[5].OneofWrappers = []any{
 		(*HistoryEntry_Started_)(nil),
 		(*HistoryEntry_StepEnded_)(nil),
 		(*HistoryEntry_Cancelled_)(nil),
 	}
-	file_perdure_v1_workflow_proto_msgTypes[6].OneofWrappers = []any{}
-	file_perdure_v1_workflow_proto_msgTypes[17].OneofWrappers = []any{
+	file_perdure_v1_workflow_proto_msgTypes[7].OneofWrappers = []any{}
+	file_perdure_v1_workflow_proto_msgTypes[19].OneofWrappers = []any{
 		(*HistoryEntry_StepEnded_OutputJson)(nil),
 		(*HistoryEntry_StepEnded_Error)(nil),
 	}
@@ -1731,7 +1845,7 @@ func file_perdure_v1_workflow_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_workflow_proto_rawDesc), len(file_perdure_v1_workflow_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   23,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

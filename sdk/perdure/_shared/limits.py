@@ -40,6 +40,8 @@ SIGNAL_NAMES = 64
 RUNS_BEHIND_KEY = 100_000
 # For an entity's state and a call's input together, which must fit in one reply.
 STATE_AND_INPUT_BYTES = 3 * MIB
+# The waiting calls of an entity that one turn may run ahead, and the size of each one's result.
+EARLY_CALLS, EARLY_RESULT_BYTES = 50, 256 * KIB
 PATCHES = 250
 # How many checksums of field names a workflow may store, in order to detect renamed fields on replay.
 UNMATCHED_NAMES = 4096

@@ -1,5 +1,7 @@
 """The names that the SDK and the server both derive for entities, and for a workflow's requests to other runs."""
 
+import hashlib
+
 from perdure._shared import limits, validation
 from perdure._shared.errors import InvalidRequest
 from perdure.v1.run_request_pb2 import EntityCall, EntityId, RunRequest
@@ -79,3 +81,8 @@ def describe(request: RunRequest) -> str:
 
 def only_reads(request: RunRequest) -> bool:
     return request.WhichOneof("request") in ("result_of", "state_of")
+
+
+def state_digest(state_json: str, hints: str) -> str:
+    """Return `EarlyResult.state_digest` for an entity's state."""
+    return hashlib.sha256(f"{state_json}\0{hints}".encode()).hexdigest()

@@ -220,7 +220,7 @@ class ReportResultsRequest(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., lease: _Optional[_Union[LeaseRequest, _Mapping]] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("lease_token", "success", "failure", "released", "turn", "patch", "notes", "local_step", "kept_results", "busy_seconds")
+    __slots__ = ("lease_token", "success", "failure", "released", "turn", "patch", "notes", "local_step", "kept_results", "busy_seconds", "early_results")
     LEASE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     SUCCESS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -231,6 +231,7 @@ class Result(_message.Message):
     LOCAL_STEP_FIELD_NUMBER: _ClassVar[int]
     KEPT_RESULTS_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    EARLY_RESULTS_FIELD_NUMBER: _ClassVar[int]
     lease_token: str
     success: Success
     failure: Failure
@@ -241,7 +242,18 @@ class Result(_message.Message):
     local_step: LocalStep
     kept_results: int
     busy_seconds: float
-    def __init__(self, lease_token: _Optional[str] = ..., success: _Optional[_Union[Success, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., turn: _Optional[_Union[TurnResult, _Mapping]] = ..., patch: _Optional[_Union[ContextPatch, _Mapping]] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ..., local_step: _Optional[_Union[LocalStep, _Mapping]] = ..., kept_results: _Optional[int] = ..., busy_seconds: _Optional[float] = ...) -> None: ...
+    early_results: _containers.RepeatedCompositeFieldContainer[EarlyResult]
+    def __init__(self, lease_token: _Optional[str] = ..., success: _Optional[_Union[Success, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., released: _Optional[_Union[Released, _Mapping]] = ..., turn: _Optional[_Union[TurnResult, _Mapping]] = ..., patch: _Optional[_Union[ContextPatch, _Mapping]] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ..., local_step: _Optional[_Union[LocalStep, _Mapping]] = ..., kept_results: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., early_results: _Optional[_Iterable[_Union[EarlyResult, _Mapping]]] = ...) -> None: ...
+
+class EarlyResult(_message.Message):
+    __slots__ = ("run_id", "state_digest", "result")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    STATE_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    state_digest: str
+    result: Result
+    def __init__(self, run_id: _Optional[str] = ..., state_digest: _Optional[str] = ..., result: _Optional[_Union[Result, _Mapping]] = ...) -> None: ...
 
 class LocalStep(_message.Message):
     __slots__ = ("step", "number", "consumed", "name", "offer", "seconds", "result", "entry_micros", "keeps_lease")

@@ -30,7 +30,7 @@ STEP_KIND_START: StepKind
 STEP_KIND_REQUEST: StepKind
 
 class Turn(_message.Message):
-    __slots__ = ("execution", "last_turn", "replay_until", "entry_count", "step_count", "records", "patches", "published", "unmatched_names", "local_steps")
+    __slots__ = ("execution", "last_turn", "replay_until", "entry_count", "step_count", "records", "patches", "published", "unmatched_names", "local_steps", "waiting_calls")
     class PatchesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class Turn(_message.Message):
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     UNMATCHED_NAMES_FIELD_NUMBER: _ClassVar[int]
     LOCAL_STEPS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_CALLS_FIELD_NUMBER: _ClassVar[int]
     execution: str
     last_turn: int
     replay_until: int
@@ -65,7 +66,31 @@ class Turn(_message.Message):
     published: _containers.ScalarMap[str, int]
     unmatched_names: _containers.RepeatedScalarFieldContainer[int]
     local_steps: LocalStepTerms
-    def __init__(self, execution: _Optional[str] = ..., last_turn: _Optional[int] = ..., replay_until: _Optional[int] = ..., entry_count: _Optional[int] = ..., step_count: _Optional[int] = ..., records: _Optional[_Iterable[_Union[HistoryRecord, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., published: _Optional[_Mapping[str, int]] = ..., unmatched_names: _Optional[_Iterable[int]] = ..., local_steps: _Optional[_Union[LocalStepTerms, _Mapping]] = ...) -> None: ...
+    waiting_calls: _containers.RepeatedCompositeFieldContainer[WaitingCall]
+    def __init__(self, execution: _Optional[str] = ..., last_turn: _Optional[int] = ..., replay_until: _Optional[int] = ..., entry_count: _Optional[int] = ..., step_count: _Optional[int] = ..., records: _Optional[_Iterable[_Union[HistoryRecord, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., published: _Optional[_Mapping[str, int]] = ..., unmatched_names: _Optional[_Iterable[int]] = ..., local_steps: _Optional[_Union[LocalStepTerms, _Mapping]] = ..., waiting_calls: _Optional[_Iterable[_Union[WaitingCall, _Mapping]]] = ...) -> None: ...
+
+class WaitingCall(_message.Message):
+    __slots__ = ("run_id", "method", "input_json", "input_hints", "labels", "seed")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    INPUT_JSON_FIELD_NUMBER: _ClassVar[int]
+    INPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    method: str
+    input_json: str
+    input_hints: str
+    labels: _containers.ScalarMap[str, str]
+    seed: str
+    def __init__(self, run_id: _Optional[str] = ..., method: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., seed: _Optional[str] = ...) -> None: ...
 
 class LocalStepTerms(_message.Message):
     __slots__ = ("time_micros", "key_prefix", "limited_handlers", "naming")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from math import inf
 
 from perdure_server.engine.cluster.notifications import RemoteChanges
+from perdure_server.engine.coordination import early_offers
 from perdure_server.engine.coordination.follow_ups import FollowUps
 from perdure_server.engine.dispatch.dispatcher import Dispatcher
 from perdure_server.engine.dispatch.task_requests import TaskRequest
@@ -59,6 +60,8 @@ class BackgroundWork:
         self._enforcer.begin(txn, with_due=True)
         txn.reset_budget()
         self.dispatcher.dispatch(txn, from_reports, excluded)
+        if txn.quick_calls:
+            early_offers.add(txn, excluded)
 
     def write(self, txn: Transaction, *, has_run: bool) -> None:
         """Write the transaction's changes, and remember the future work that they create.

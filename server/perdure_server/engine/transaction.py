@@ -5,6 +5,7 @@ the end, in a few bulk statements. `Transaction` hides that delay: its lookups r
 changes as well as stored rows. It also keeps the budget that bounds how long one transaction takes.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
@@ -18,8 +19,10 @@ from perdure._shared.truncation import quoted
 from perdure.v1.worker_service_pb2 import Task
 from perdure_server.core import hints
 from perdure_server.core.changes import AttemptKey, Changes, EndedAttempt
+from perdure_server.core.coordination.early_turns import EarlyTurn
 from perdure_server.core.coordination.store import EarlierStart, NotYet
 from perdure_server.core.decision import DecisionContext
+from perdure_server.core.model.admission import QueueKey
 from perdure_server.core.model.entity import Entity, EntityKey
 from perdure_server.core.model.run import Run
 from perdure_server.core.payloads import PayloadKey
@@ -106,6 +109,9 @@ class Transaction:
         self.queues = QueueSet(connection, reserved, shared=shared)
         # A run's follow-up was finished, for which a blocked command may have been waiting.
         self.has_followed_up = False
+        # The early results of entities' waiting calls, by run, and how many calls of each key have ended at once.
+        self.early_turns: dict[str, EarlyTurn] = {}
+        self.quick_calls: Counter[QueueKey] = Counter()
         # What `coordination/store.py` has read or added: entities' rows, the starts with each application and
         # idempotency key, the rows of new starts that used an existing run, and the numbers of new signals with ids.
         self.entities: dict[EntityKey, Entity | None] = {}

@@ -2,6 +2,7 @@
 
 import json
 from functools import cache, partial
+from math import inf
 
 from perdure._shared.errors import PerdureError
 from perdure._worker.attempt import Attempt, released
@@ -42,7 +43,7 @@ class Worker:
         self._world = world
         self._random = world.random
         self._capacity = world.random.randint(1, 4)
-        self._turns = Turns(world.random.choice([0, 10, 10]))
+        self._turns = Turns(world.random.choice([0, 10, 10]), early_seconds=inf)
         self._is_alive = True
         self._is_requesting = self._is_renewing = False
 
@@ -127,6 +128,8 @@ class Worker:
         except PerdureError:
             result = released()
         require(not result.turn.stalled, "a workflow's history does not replay:", result.turn.stalled)
+        self._world.tally["calls run early"] += len(result.early_results)
+
 
         if (turn := LocalTurn.of(attempt, result, self._turns, _LOCAL_HANDLERS)) is None:
             self._report(attempt, result)

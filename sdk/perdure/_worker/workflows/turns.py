@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC
+from functools import partial
 from typing import Any
 
 from perdure._definitions.handler import Handler
@@ -19,6 +20,7 @@ from perdure._shared.enums import CancelReason
 from perdure._shared.errors import HistoryMismatch
 from perdure._util.worker_log import log
 from perdure._worker.attempt import Attempt, Receipt
+from perdure._worker.workflows import early_turns
 from perdure._worker.workflows.turn_results import stalled, turn_result
 from perdure._workflow.instance import WorkflowInstance
 from perdure.v1 import worker_service_pb2 as wire
@@ -56,8 +58,9 @@ class _Cached:
 class Turns:
     """Keeps up to `capacity` instances, and evicts the least recently used. Several threads may take turns at once."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int, early_seconds: float = 0.02) -> None:
+        """`early_seconds` is how long a turn's result may be kept back to run an entity's waiting calls."""
+        self._capacity, self._early_seconds = capacity, early_seconds
         self._lock = threading.Lock()
         # By run id and stage name. An instance is removed from here for the length of its turn.
         self._cache: OrderedDict[tuple[str, str], _Cached] = OrderedDict()
@@ -78,7 +81,12 @@ class Turns:
 
         cached = self._find(handler, task)
         cached.attempt, cached.instance.loop.was_clock_read = task.attempt, False
-        return self._run(cached, attempt, lambda: _catch_up(cached.instance, task, read))
+        result = self._run(cached, attempt, lambda: _catch_up(cached.instance, task, read))
+        if task.turn.waiting_calls and task.turn.records:
+            early_turns.add_results(
+                task, result, partial(self._run_early, handler, attempt), self._early_seconds
+            )
+        return result
 
     def instance_of(self, attempt: Attempt) -> WorkflowInstance | None:
         """Return the instance that this turn has left in the cache, if any."""
@@ -126,6 +134,23 @@ class Turns:
             cached.receipt = attempt.receipt
             self._put_back((task.run_id, task.stage), cached, keep)
         return result
+
+    def _run_early(
+        self, handler: Handler[Any, Any], attempt: Attempt, run_id: str, record: HistoryRecord
+    ) -> wire.Result | None:
+        instance = WorkflowInstance(handler, run_id, None)
+        with self._lock:
+            self._active[attempt] = (instance, threading.get_ident())
+        try:
+            instance.read(record)
+            result = turn_result(instance)
+        except (HistoryMismatch, _Interrupted):
+            return None
+        finally:
+            with self._lock:
+                del self._active[attempt]
+            instance.close()
+        return result if early_turns.has_ended(result) else None
 
     def check_for_deadlocks(self) -> None:
         """Warn of workflow code that runs for long without awaiting, and later stop it.

@@ -9,6 +9,7 @@ from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.core.attempts import concurrency_slots, leases, results
 from perdure_server.core.attempts.tokens import Token
 from perdure_server.core.changes import EndedAttempt
+from perdure_server.core.coordination import early_turns
 from perdure_server.core.costs import LINE_COST
 from perdure_server.core.model.run import Run
 from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR, digest
@@ -164,10 +165,15 @@ class _Result(_AttemptPart):
         if (run := self.find_run(txn)) is None:
             return
 
+        stage = self.token.stage_in(run)
+        lease = stage.lease if stage else None
         # The comparison is false for NaN.
-        if (seconds := self.message.busy_seconds) > 0 and (stage := self.token.stage_in(run)):
+        if (seconds := self.message.busy_seconds) > 0 and stage:
             txn.busy_seconds.append((Queue(self.app, stage.handler), seconds))
         self._is_applied = results.report(run, self.token, self.message, self.digest, txn.ctx)
+        if self._is_applied and lease and early_turns.has_ended_at_once(run):
+            txn.quick_calls[early_turns.queue_key_of(run)] += 1
+            txn.early_turns |= early_turns.reported_with(self.message, run, lease)
         if (local := self.message.local_step).keeps_lease:
             self._has_kept_lease = self._is_applied and self.token.stage_in(run) is not None
         elif local.number and not local.HasField("result"):

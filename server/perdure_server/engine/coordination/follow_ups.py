@@ -10,7 +10,15 @@ from contextlib import suppress
 from functools import partial
 from math import inf
 
-from perdure_server.core.coordination import admission, debounce, entity_state, requests, successors, watches
+from perdure_server.core.coordination import (
+    admission,
+    debounce,
+    early_turns,
+    entity_state,
+    requests,
+    successors,
+    watches,
+)
 from perdure_server.core.coordination.store import NotYet
 from perdure_server.core.costs import STAGE_COST
 from perdure_server.core.decision import DecisionContext
@@ -109,6 +117,8 @@ class _Pass:
 
     def run(self) -> None:
         changes = self._ctx.changes
+        if self._txn.early_turns:
+            self._store.read_runs(self._txn.early_turns)
         with suppress(NotYet):
             self._review_queues()
             while changes.follow_ups:
@@ -182,6 +192,9 @@ class _Pass:
         if admission.may_begin(run, self._ctx):
             window_size = run.window.json_size if run.window else 0
             self._decide(FollowUpPart(run, admission.begin, run.open_count * STAGE_COST + window_size))
+            if early := self._txn.early_turns.pop(run.id, None):
+                early_turns.apply(run, early, self._store, self._ctx)
+                self._txn.quick_calls[early.queue_key] += early_turns.has_ended_at_once(run)
 
     def _send(self, run: Run, stage: Stage) -> None:
         """Send a step's request. The part names what else it changes, for a large operation to reserve."""

@@ -2,6 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from math import inf
 from operator import itemgetter
 
@@ -10,7 +12,7 @@ from perdure_server.core.attempts import failures
 from perdure_server.core.changes import Watch
 from perdure_server.core.coordination.store import EarlierStart, NotYet
 from perdure_server.core.costs import VISIT_COST
-from perdure_server.core.model.admission import AdmissionQueue
+from perdure_server.core.model.admission import AdmissionQueue, QueueKey
 from perdure_server.core.model.entity import Entity, EntityKey
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.unread_signals import CallState
@@ -86,9 +88,28 @@ class Store:
         found = coordination.first_waiting(self._txn.connection, list(unread))
         for key, first in found.items():
             unread[key].stored_waiting.append(first)
-        self._txn.loader.load_if_free(
-            [run_id for _, run_id in found.values() if run_id not in self._excluded]
-        )
+        self.read_runs(run_id for _, run_id in found.values())
+
+    def next_waiting(self, key: QueueKey, count: int) -> Iterator[Run]:
+        """Yield up to `count` of the first runs in a queue that the transaction has taken, as far as they are free."""
+        if (taken := self._txn.queues.taken.get(key)) is None:
+            return
+        found: dict[str, int] = {}
+        ticket = taken.left_to
+        while len(found) <= min(count, taken.queue.waiting) and (following := self._next_in(taken, ticket)):
+            ticket, run_id = following
+            found[run_id] = ticket
+
+        self.read_runs(found)
+        with suppress(NotYet):
+            runs = filter(None, (self.run(key[0], run_id) for run_id in found))
+            yield from islice(
+                (run for run in runs if (run.queue, run.ticket) == (key[1], found[run.id])), count
+            )
+
+    def read_runs(self, run_ids: Iterable[str]) -> None:
+        """Load with one query the runs that `run` would load one by one."""
+        self._txn.loader.load_if_free([run_id for run_id in run_ids if run_id not in self._excluded])
 
     def _next_in(self, taken: TakenQueue, after_ticket: int) -> tuple[int, str] | None:
         """Return the ticket and the id of the next run that was in the queue, or has joined it, after this ticket."""
@@ -163,7 +184,7 @@ class Store:
         found = [
             each for each, exists in changed.items() if exists and (wanted is None or each.number in wanted)
         ]
-        txn.loader.load_if_free([each.run_id for each in found if each.run_id not in self._excluded])
+        self.read_runs(each.run_id for each in found)
         yield from found
         if numbers is None and len(stored) == _WATCHES_PER_READ:
             raise NotYet
