@@ -18,7 +18,7 @@ _COMMON = [
 ]
 # These features add many runs, so only one seed in sixteen has any of them. See coordination/.
 COORDINATION = ["entities", "keys", "start_signals", "debounce", "open_runs", "calls"]
-FEATURES = [*_COMMON, *COORDINATION, "retention"]
+FEATURES = [*_COMMON, *COORDINATION, "retention", "bursts"]
 
 
 def choose(seed):
@@ -32,6 +32,8 @@ def choose(seed):
     chosen = [each for each in _COMMON if random.random() < (0.6 if each == "local_steps" else share)]
     if seed % 16 == 3:
         chosen += random.sample(COORDINATION, 2) + ["retention"] * (random.random() < 0.3)
+        # A worker with local steps runs the calls of a burst ahead of their turn.
+        chosen += ["bursts"] * ("entities" in chosen and "local_steps" in chosen)
     return chosen
 
 

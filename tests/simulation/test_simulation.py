@@ -53,6 +53,7 @@ COORDINATION_EVENTS = [
     "transfers that ended as paid",
     "transfers that ended as deadlock",
     "transfers that kept the total",
+    "calls run early",
     "repeated ids of starts and calls",
     "runs that waited for their key",
     "starts refused for an open run",
@@ -137,6 +138,11 @@ def test_an_audit_keeps_the_end_of_an_attempt_that_a_half_applied_operation_has_
             6073,
             "polls pauses schedules failovers pieces keys start_signals open_runs retention",
             id="a large operation has no pieces",
+        ),
+        pytest.param(
+            1024,
+            "entities bursts local_steps reruns skips pauses deletes restores failovers pieces open_runs",
+            id="a waiting run takes a slot before a new limit has counted the runs under way",
         ),
     ],
 )

@@ -130,7 +130,6 @@ class Worker:
         require(not result.turn.stalled, "a workflow's history does not replay:", result.turn.stalled)
         self._world.tally["calls run early"] += len(result.early_results)
 
-
         if (turn := LocalTurn.of(attempt, result, self._turns, _LOCAL_HANDLERS)) is None:
             self._report(attempt, result)
         elif (message := turn.preliminary_report()) is not None:

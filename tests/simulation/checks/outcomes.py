@@ -5,6 +5,7 @@ import json
 from perdure_server.core.attempts.tokens import Token
 from perdure_server.core.kinds.signal_wait import taken_by
 from perdure_server.core.payloads import Payload
+from perdure_server.core.runs.fingerprints import digest
 from perdure_server.engine.commands.worker_commands import Report
 from tests.simulation.checks import polls
 from tests.simulation.stored import decision_of
@@ -21,6 +22,8 @@ class Outcomes:
     def note_command(self, command):
         if isinstance(command, Report):
             self._results |= {(each.token.key, each.digest): each.message for each in command.results}
+            for early in (early for each in command.results for early in each.message.early_results):
+                self._results[(early.run_id, 0, 1), digest(early.result)] = early.result
 
     def check(self, commit):
         self._ends_are_final(commit)
@@ -79,6 +82,10 @@ class Outcomes:
 
         result = self._results.get((key, attempt.result_digest))
         require(result is not None, "an attempt was ended by a result that is not its own:", key)
+        if not result.lease_token:
+            former = self._before(commit, *key[:2])
+            require(former.attempt_count == 0, "an early result was applied to a call that had run:", key)
+            return result
         require(self._was_current(commit, *key), "a superseded attempt's result was applied:", key)
         # After a data loss two attempts can have the same number, so the lease's nonce is compared too.
         is_own = Token.parse(result.lease_token).nonce == self._before(commit, *key[:2]).lease.nonce

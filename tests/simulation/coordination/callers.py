@@ -35,6 +35,7 @@ class Callers:
 
         plans = {
             "entities": self._plan_transfers,
+            "bursts": self._plan_burst,
             "keys": self._plan_jobs,
             "start_signals": self._plan_messages,
             "debounce": self._plan_windows,
@@ -97,14 +98,23 @@ class Callers:
                     "is_slow": random.random() < 0.3,
                 }
                 if random.random() < (0.85 if payers > 1 else 0.3):
-                    self._pay(time, order)
+                    self._call(time, "pay", order)
                 else:
                     self._start(time, _of_one_stage(order["id"], "transfer", order))
 
-    def _pay(self, time, order):
+    def _plan_burst(self):
+        """Call one account many times at once. A call either adds nothing, or fails."""
+        time, random = self._some_time(), self._random
+        for _ in range(10):
+            amount, is_slow = random.choice([0, 0, 0, -1_000]), random.random() < 0.1
+            self._call(
+                time, "add", {"id": self._mark("move"), "from": "a", "amount": amount, "is_slow": is_slow}
+            )
+
+    def _call(self, time, method, order):
         call = {
             "entity": {"name": "Account", "key": order["from"]},
-            "method": "pay",
+            "method": method,
             "id": order["id"],
             "delay_seconds": self._random.choice([0, 0, 0, 0.5]),
         }

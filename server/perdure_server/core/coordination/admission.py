@@ -140,6 +140,11 @@ def apply_policy_change(run: Run, store: CoordinationStore, ctx: DecisionContext
     if run.admission is None:
         run.admission, run.is_waiting = Admission(), _is_still_delayed(run, ctx)
     ctx.follow_up(run)
+    if run.is_waiting:
+        # The run may have taken a slot before the limit was lowered, or before the runs under way were counted.
+        for queue in [store.queue(run.app, name) for name in run.admission.slots if limiter_of(name)]:
+            if queue.held > _slot_count(queue, ctx):
+                _release(run, run.admission, queue, store, ctx)
     update(run, run.admission, store, ctx)
     if run.queue is not None:
         # The queue may have more slots than before. The engine reviews every queue that a transaction has read.
@@ -162,10 +167,14 @@ def _is_still_delayed(run: Run, ctx: DecisionContext) -> bool:
 
 
 def _has_free_slot(queue: AdmissionQueue, ctx: DecisionContext) -> bool:
+    return queue.held < _slot_count(queue, ctx)
+
+
+def _slot_count(queue: AdmissionQueue, ctx: DecisionContext) -> float:
     if (limiter := limiter_of(queue.name)) is None:
-        return not queue.held
+        return 1
     policy = ctx.policies.of_limiter(queue.app, limiter)
-    return queue.held < ((policy and policy.open_runs) or inf)
+    return (policy and policy.open_runs) or inf
 
 
 def _take_slot(run: Run, queue: AdmissionQueue, ticket: int, ctx: DecisionContext) -> None:

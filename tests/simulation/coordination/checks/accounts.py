@@ -30,14 +30,16 @@ class Accounts:
             if run.entity_call is not None:
                 self._check_is_only_one(change, run)
 
-        for run, result in change.completed():
+        # Several calls of a key can complete in one commit, and must have done so in the order of their tickets.
+        completed = [(run, result) for run, result in change.completed() if run.id in self._transfers]
+        for run, result in sorted(completed, key=lambda each: _place(change.before(each[0].id))):
             if run.entity_call is not None:
                 book = self._books.setdefault(run.key, [])
                 require(
                     result["found"] == len(book), "a call began with a stale state:", run.id, result, book
                 )
                 book += result["added"]
-            if run.id in self._transfers and "outcome" in result:
+            if "outcome" in result:
                 change.tally[f"transfers that ended as {result['outcome']}"] += 1
         for key in sorted({*self._books, *change.stored.entities}):
             book, state = self._books.get(key, []), _state(change.stored, key)
@@ -69,6 +71,10 @@ class Accounts:
             has_run_twice or self._transfers[run.id] in self._disturbed
         )
         require(len(same) == 1 or is_excused, "a call was stored twice:", *same)
+
+
+def _place(run):
+    return (run and run.ticket) or 0
 
 
 def _state(stored, key):
