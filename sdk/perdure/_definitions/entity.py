@@ -237,7 +237,7 @@ def _check_fields(cls: Any) -> None:
         for name, value in vars(cls).items():
             if (
                 isinstance(value, list | dict | set)
-                and name not in cls.__dataclass_fields__
+                and name not in {*cls.__dataclass_fields__, *cls.__annotations__}
                 and name[:2] != "__"
             ):
                 raise TypeError(

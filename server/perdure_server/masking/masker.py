@@ -11,6 +11,7 @@ import re
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from io import StringIO
 from itertools import chain, compress, islice
@@ -215,11 +216,24 @@ def secrets_in(secrets_json: Sequence[str], texts: Iterable[str]) -> set[str]:
         masker = Masker(secrets_json)
     except _TooManySecrets:
         return set(secrets_json)
-    matches = list(islice(chain.from_iterable(map(masker._matches, texts)), _MOST_MATCHES))
+    matches = list(
+        islice(chain.from_iterable(map(masker._matches, _with_strings_decoded(texts))), _MOST_MATCHES)
+    )
     by_number = list(masker._secrets.values())
     return (
         {by_number[index - 1] for *_, index in matches} if len(matches) < _MOST_MATCHES else set(secrets_json)
     )
+
+
+def _with_strings_decoded(texts: Iterable[str]) -> Iterator[str]:
+    """Yield each text, and its JSON strings that have escapes, which `Masker.json` decodes before it searches."""
+    for text in texts:
+        yield text
+        for found in _STRING_OR_NUMBER.finditer(text) if "\\" in text else ():
+            # The text may be a name, and not JSON.
+            with suppress(ValueError):
+                if "\\" in found[0]:
+                    yield json.loads(found[0])
 
 
 def _masker_of(secrets_json: Sequence[str], numbered: bool) -> Masker | None:

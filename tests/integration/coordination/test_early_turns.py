@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from perdure import Failure, Policy, Rate, workflow
 from perdure._shared import limits, run_requests
+from perdure._worker.workflows import turns
 from perdure.testing import replay
 from perdure.v1 import worker_service_pb2 as wire
 
@@ -54,6 +55,57 @@ def test_quick_calls_mixed_with_other_calls_take_effect_once_in_order_and_replay
     assert len({runs[number].view().values["drawn"][0] for number in kept}) == len(kept)
     for run in runs.values():
         replay(timed.app, run.history())
+
+
+def test_calls_that_end_together_each_mask_the_secrets_that_their_state_had(timed):
+    @timed.app.entity
+    class Vault(BaseModel):
+        tokens: list[str] = []
+
+        async def fill(self, tokens: list[str]) -> None:
+            await asyncio.sleep(10)
+            self.tokens = tokens
+
+        async def take(self) -> str:
+            return self.tokens.pop()
+
+    @timed.app.workflow
+    async def filler(names: list[str]):
+        await workflow.entity(Vault, "v").send(Vault.fill, [workflow.values[name] for name in names])
+
+    secrets = {f"name-{number}": f"token-{number}-hush" for number in range(30)}
+    timed.start(filler, list(secrets), secrets=secrets)
+    timed.advance()
+    runs = [timed.client.entity(Vault, "v").send(Vault.take) for _ in range(12)]
+    assert [run.result(10) for run in runs] == [*secrets.values()][:-13:-1]
+    assert "hush" not in str([(run.view(), run.history()) for run in runs])
+
+
+def test_a_waiting_call_that_is_slow_to_await_does_not_stall_the_call_ahead(timed, monkeypatch):
+    monkeypatch.setattr(turns, "_GIVE_UP_SECONDS", 1)
+    spins = [True]
+
+    @timed.app.entity
+    class Counter(BaseModel):
+        count: int = 0
+
+        async def hold(self) -> None:
+            await asyncio.sleep(10)
+
+        async def add(self, may_spin: bool) -> int:
+            if may_spin and spins:
+                spins.pop()
+                while True:
+                    pass
+            self.count += 1
+            return self.count
+
+    counter = timed.client.entity(Counter, "c")
+    counter.send(Counter.hold)
+    runs = [counter.send(Counter.add, may_spin) for may_spin in (False, False, True)]
+    assert [run.result(20) for run in runs] == [1, 2, 3]
+    assert not spins
+    assert [len(run.view().stages["Counter.add"].attempts) for run in runs] == [1, 1, 1]
 
 
 class TestProtocol:

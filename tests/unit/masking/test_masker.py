@@ -12,7 +12,7 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 
-from perdure_server.masking.masker import Masker
+from perdure_server.masking.masker import Masker, secrets_in
 from tests.support.secrets import LONG, ODD, PEM
 
 ESCAPES = [
@@ -100,3 +100,12 @@ def test_a_secret_is_masked_wherever_a_cut_falls_in_its_escaped_form():
 def test_ordinary_text_is_left_alone(text):
     secret = [True, 42, 0.001, None, 48213975, 2031, "test-key-123", "config {\n  port: 80\n}\nmore"]
     assert masked(text, secret) == text
+
+
+def test_secrets_in_finds_the_secrets_that_a_view_would_mask():
+    present, absent = json.dumps('hush"wörd-1'), json.dumps("another-secret")
+    text = present
+    for _ in range(3):
+        text = json.dumps(text)
+    assert Masker([present]).json(text) != text
+    assert secrets_in([absent, present], ['a "\\q" name', text]) == {present}

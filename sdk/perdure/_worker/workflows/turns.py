@@ -28,6 +28,7 @@ from perdure.v1.workflow_pb2 import HistoryRecord
 
 _WARN_SECONDS = 2
 _GIVE_UP_SECONDS = 10
+_EARLY_GIVE_UP_SECONDS = 0.5
 
 
 class _Interrupted(BaseException):
@@ -144,13 +145,13 @@ class Turns:
         try:
             instance.read(record)
             result = turn_result(instance)
+            return result if early_turns.has_ended(result) and not instance.loop.is_deadlocked else None
         except (HistoryMismatch, _Interrupted):
             return None
         finally:
             with self._lock:
                 del self._active[attempt]
             instance.close()
-        return result if early_turns.has_ended(result) else None
 
     def check_for_deadlocks(self) -> None:
         """Warn of workflow code that runs for long without awaiting, and later stop it.
@@ -160,6 +161,13 @@ class Turns:
         with self._lock:
             for attempt, (instance, thread) in self._active.items():
                 busy = time.monotonic() - (instance.busy_since or time.monotonic())
+                if instance.state.run_id != attempt.task.run_id:
+                    # A call that runs ahead of its turn keeps back a finished result, and will have a turn of its own.
+                    if busy > _EARLY_GIVE_UP_SECONDS and not instance.loop.is_deadlocked:
+                        instance.loop.is_deadlocked = True
+                        _interrupt(thread)
+                    continue
+
                 if busy > _WARN_SECONDS and attempt.handler not in self._warned:
                     self._warned.add(attempt.handler)
                     log.warning("%s", _deadlock_message(attempt.handler, _WARN_SECONDS))
@@ -169,9 +177,7 @@ class Turns:
                     attempt.give_up(
                         CancelReason.TIMEOUT, stalled(_deadlock_message(attempt.handler, _GIVE_UP_SECONDS))
                     )
-                    ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                        ctypes.c_ulong(thread), ctypes.py_object(_Interrupted)
-                    )
+                    _interrupt(thread)
 
     def close(self) -> None:
         self._capacity = 0
@@ -241,6 +247,10 @@ def _catch_up(
 
         cursor = {"entries": instance.state.entries + skipped, "steps": instance.state.recorded_steps}
         records = read(wire.ReadTaskRequest(history=cursor)).records
+
+
+def _interrupt(thread: int) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Interrupted))
 
 
 def _deadlock_message(name: str, seconds: float) -> str:

@@ -95,7 +95,8 @@ def finish(run: Run, call: EntityCall, ctx: DecisionContext) -> None:
             entity = _without_state(run, entity, ctx)._replace(last_call=run.id)
         elif call.new_state_size:
             ctx.copy(new_state, entity.state_key, call.new_state_size)
-            given = (entity.key, entity.state_key)
+            # The entity's own payload won't do, since a later call may replace it in this same transaction.
+            given = (entity.key, ctx.changes.payloads.get(new_state, new_state))
             ctx.changes.inherited_masks.append(Inheritance(entity.state_id, run.id, given, is_to_state=True))
             entity = entity._replace(
                 state_size=call.new_state_size, updated_at=ctx.now, idle_ttl=call.new_idle_ttl
