@@ -117,7 +117,12 @@ def _check_skip(stored, commit, schedule, tick, clock):
     # The run that the tick overlapped may have ended later in the same commit, so the commit's runs count as open.
     runs = [*stored.open_runs(), *commit.runs.values()]
     # A large operation is committed some time after its tick, so runs that have ended since then count too.
-    runs += [run for run in stored.runs.values() if (run.ended_at or 0) >= clock]
+    # A run that a large operation has ended was open until that one's commit, which is later than its `ended_at`.
+    runs += [
+        run
+        for run in stored.runs.values()
+        if run.operation or max(run.ended_at or 0, run.busy_until) >= clock
+    ]
     overlaps = timing.overlap == wire.OVERLAP_SKIP and any(run.schedule == schedule.name for run in runs)
     is_right = overlaps or _is_too_late(schedule, tick, clock) or _is_superseded(schedule, tick, clock)
     require(is_right, "a tick was skipped for no reason:", tick)
