@@ -238,6 +238,9 @@ def test_a_worker_goes_on_while_a_server_behind_the_proxy_is_frozen(pair, start_
     for stopped, healthy in (servers, reversed(servers)):
         with Client(healthy.address, api_key=through["api_key"]) as client:
             wait_until(client.workers)
+            # A server that has just thawed may still have a long poll that the worker has abandoned, and would lease
+            # a stage to it and then release that. Once a run has gone through, that poll is gone.
+            client.start(large(1)).result(30)
             with frozen(stopped):
                 # The large result goes as a unary call, and the others go on a stream.
                 for length in (1, 200_000, 1):

@@ -153,8 +153,10 @@ def test_a_small_run_alternates_with_a_huge_one_behind_the_same_limit(cluster, p
 
 
 @pytest.mark.parametrize("end", ["cancel", "skip", "rerun"])
-def test_the_next_stage_starts_when_the_holder_of_a_limit_of_one_is_ended(cluster, policies, end):
-    policies.put(Policy("one", concurrency=1))
+def test_the_next_stage_starts_when_the_holder_of_a_limit_of_one_is_ended(own_cluster, end):
+    # The holder's slot is freed only when its lease expires.
+    cluster = own_cluster(lease_seconds=3)
+    cluster.client.policies.put(Policy("one", concurrency=1))
     holder = cluster.start(wide(1))
     cluster.start(wide(1, "next"))
     assert names(cluster.raw.lease_all()) == ["s0"]
