@@ -66,7 +66,11 @@ def _check_none_is_lost(former, schedule, ticks, commands, clock):
     if former is not None and not has_pause_changed:
         require(schedule.paused == former.paused, "a schedule's pause changed unasked")
         passed = [] if former.paused else _times(schedule, former.next_at, schedule.next_at)[:-1]
-        for time in {*passed[:_MOST_RECORDED], *passed[-1:]}:
+        # If a later tick is due already, the last that was passed is just another missed one.
+        is_behind = (
+            schedule.timing.catch_up == wire.CATCH_UP_LATEST and (schedule.next_at or math.inf) <= clock
+        )
+        for time in {*passed[:_MOST_RECORDED], *([] if is_behind else passed[-1:])}:
             require((schedule.name, time, "") in ticks, "a tick was lost:", time)
 
     for request in (each.request for each in commands if isinstance(each, Backfill)):
