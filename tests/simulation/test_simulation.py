@@ -48,7 +48,7 @@ REQUIRED_EVENTS = [
     "predictions discarded",
     "lost turns counted as a step's attempt",
 ]
-# Few seeds of a batch have each feature of coordination, so these are required only of the long batch.
+# Few seeds have the features of coordination, so those seeds make a batch of their own.
 COORDINATION_EVENTS = [
     "transfers that ended as paid",
     "transfers that ended as deadlock",
@@ -73,15 +73,22 @@ COORDINATION_EVENTS = [
 # These seeds reach a wait that times out after a rollback, and a step that is cancelled during the grace period
 # after an outage.
 RARE = [3102, 3276, 3636, 6028]
+SEEDS_OF_COORDINATION = range(3, 550, 16)
+
+
+def plain_seeds(first, count):
+    return [seed for seed in range(first, first + count) if seed not in SEEDS_OF_COORDINATION]
 
 
 @pytest.mark.parametrize(
     ("seeds", "required"),
     [
         pytest.param(range(50), REQUIRED_EVENTS, id="quick"),
-        pytest.param(
-            range(50, 550), REQUIRED_EVENTS + COORDINATION_EVENTS, id="long", marks=pytest.mark.slow
+        *(
+            pytest.param(plain_seeds(first, 125), REQUIRED_EVENTS, id=f"from {first}", marks=pytest.mark.slow)
+            for first in range(50, 550, 125)
         ),
+        pytest.param(SEEDS_OF_COORDINATION, COORDINATION_EVENTS, id="coordination", marks=pytest.mark.slow),
     ],
 )
 def test_the_promises_hold_under_faults(seeds, required):

@@ -276,7 +276,10 @@ type EntityCall struct {
 	// A different call of this entity under that id is refused with ALREADY_EXISTS.
 	Id string `protobuf:"bytes,4,opt,name=id,proto3" json:"id,omitempty"`
 	// The call joins the entity's queue only after this long.
-	DelaySeconds  float64 `protobuf:"fixed64,5,opt,name=delay_seconds,json=delaySeconds,proto3" json:"delay_seconds,omitempty"`
+	DelaySeconds float64 `protobuf:"fixed64,5,opt,name=delay_seconds,json=delaySeconds,proto3" json:"delay_seconds,omitempty"`
+	// The caller knows that some version of the entity has the method. A worker that lacks it then stalls the
+	// call, where it would otherwise fail the call as a caller's mistake.
+	MethodExists  bool `protobuf:"varint,6,opt,name=method_exists,json=methodExists,proto3" json:"method_exists,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -355,6 +358,13 @@ func (x *EntityCall) GetDelaySeconds() float64 {
 		return x.DelaySeconds
 	}
 	return 0
+}
+
+func (x *EntityCall) GetMethodExists() bool {
+	if x != nil {
+		return x.MethodExists
+	}
+	return false
 }
 
 type isEntityCall_Action interface {
@@ -565,14 +575,15 @@ const file_perdure_v1_run_request_proto_rawDesc = "" +
 	"\arequest\"0\n" +
 	"\bEntityId\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x10\n" +
-	"\x03key\x18\x02 \x01(\tR\x03key\"\xad\x01\n" +
+	"\x03key\x18\x02 \x01(\tR\x03key\"\xd2\x01\n" +
 	"\n" +
 	"EntityCall\x12,\n" +
 	"\x06entity\x18\x01 \x01(\v2\x14.perdure.v1.EntityIdR\x06entity\x12\x18\n" +
 	"\x06method\x18\x02 \x01(\tH\x00R\x06method\x12\x18\n" +
 	"\x06delete\x18\x03 \x01(\bH\x00R\x06delete\x12\x0e\n" +
 	"\x02id\x18\x04 \x01(\tR\x02id\x12#\n" +
-	"\rdelay_seconds\x18\x05 \x01(\x01R\fdelaySecondsB\b\n" +
+	"\rdelay_seconds\x18\x05 \x01(\x01R\fdelaySeconds\x12#\n" +
+	"\rmethod_exists\x18\x06 \x01(\bR\fmethodExistsB\b\n" +
 	"\x06actionB}\n" +
 	"\x0ecom.perdure.v1B\x0fRunRequestProtoP\x01Z\x11perdure/perdurev1\xa2\x02\x03PXX\xaa\x02\n" +
 	"Perdure.V1\xca\x02\n" +

@@ -261,9 +261,11 @@ type WaitingCall struct {
 	Method    string                 `protobuf:"bytes,2,opt,name=method,proto3" json:"method,omitempty"`
 	InputJson string                 `protobuf:"bytes,3,opt,name=input_json,json=inputJson,proto3" json:"input_json,omitempty"`
 	// The hints that go with `input_json`.
-	InputHints    string            `protobuf:"bytes,4,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
-	Labels        map[string]string `protobuf:"bytes,5,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	Seed          string            `protobuf:"bytes,6,opt,name=seed,proto3" json:"seed,omitempty"`
+	InputHints string            `protobuf:"bytes,4,opt,name=input_hints,json=inputHints,proto3" json:"input_hints,omitempty"`
+	Labels     map[string]string `protobuf:"bytes,5,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Seed       string            `protobuf:"bytes,6,opt,name=seed,proto3" json:"seed,omitempty"`
+	// See `EntityCall.method_exists`.
+	MethodExists  bool `protobuf:"varint,7,opt,name=method_exists,json=methodExists,proto3" json:"method_exists,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -338,6 +340,13 @@ func (x *WaitingCall) GetSeed() string {
 		return x.Seed
 	}
 	return ""
+}
+
+func (x *WaitingCall) GetMethodExists() bool {
+	if x != nil {
+		return x.MethodExists
+	}
+	return false
 }
 
 // What a worker needs to run a step before the server knows of it. It may do so if all of these hold:
@@ -689,7 +698,9 @@ type EntityStart struct {
 	// The entity's state. Empty if the entity is new.
 	StateJson string `protobuf:"bytes,2,opt,name=state_json,json=stateJson,proto3" json:"state_json,omitempty"`
 	// The hints that go with `state_json`.
-	StateHints    string `protobuf:"bytes,3,opt,name=state_hints,json=stateHints,proto3" json:"state_hints,omitempty"`
+	StateHints string `protobuf:"bytes,3,opt,name=state_hints,json=stateHints,proto3" json:"state_hints,omitempty"`
+	// See `EntityCall.method_exists`.
+	MethodExists  bool `protobuf:"varint,4,opt,name=method_exists,json=methodExists,proto3" json:"method_exists,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -743,6 +754,13 @@ func (x *EntityStart) GetStateHints() string {
 		return x.StateHints
 	}
 	return ""
+}
+
+func (x *EntityStart) GetMethodExists() bool {
+	if x != nil {
+		return x.MethodExists
+	}
+	return false
 }
 
 // What a call of an entity leaves behind, if its run completes.
@@ -1601,7 +1619,7 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +
 	"\x0ePublishedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01\"\x88\x02\n" +
+	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01\"\xad\x02\n" +
 	"\vWaitingCall\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x16\n" +
 	"\x06method\x18\x02 \x01(\tR\x06method\x12\x1d\n" +
@@ -1610,7 +1628,8 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\vinput_hints\x18\x04 \x01(\tR\n" +
 	"inputHints\x12;\n" +
 	"\x06labels\x18\x05 \x03(\v2#.perdure.v1.WaitingCall.LabelsEntryR\x06labels\x12\x12\n" +
-	"\x04seed\x18\x06 \x01(\tR\x04seed\x1a9\n" +
+	"\x04seed\x18\x06 \x01(\tR\x04seed\x12#\n" +
+	"\rmethod_exists\x18\a \x01(\bR\fmethodExists\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xf9\x02\n" +
@@ -1683,13 +1702,14 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\aoutcome\x1a#\n" +
 	"\tCancelled\x12\x16\n" +
 	"\x06spared\x18\x01 \x03(\x05R\x06sparedB\a\n" +
-	"\x05event\"e\n" +
+	"\x05event\"\x8a\x01\n" +
 	"\vEntityStart\x12\x16\n" +
 	"\x06method\x18\x01 \x01(\tR\x06method\x12\x1d\n" +
 	"\n" +
 	"state_json\x18\x02 \x01(\tR\tstateJson\x12\x1f\n" +
 	"\vstate_hints\x18\x03 \x01(\tR\n" +
-	"stateHints\"\x92\x01\n" +
+	"stateHints\x12#\n" +
+	"\rmethod_exists\x18\x04 \x01(\bR\fmethodExists\"\x92\x01\n" +
 	"\fEntityUpdate\x12\x1d\n" +
 	"\n" +
 	"state_json\x18\x01 \x01(\tR\tstateJson\x12\x1f\n" +

@@ -8,9 +8,9 @@ from types import MethodType
 from typing import Any, NamedTuple, NoReturn
 
 from perdure._definitions.arguments import Duration, optional_seconds
+from perdure._definitions.entity_state import EntityState
 from perdure._definitions.handler import Handler
 from perdure._definitions.signature import Signature
-from perdure._payloads import renames
 from perdure._payloads.codec import PLAIN, Codec, Packed, codec_for
 from perdure._shared import run_requests, validation
 from perdure._shared.errors import InvalidRequest
@@ -70,43 +70,6 @@ class EntityDefinition(Handler[Any, Any]):
             f"its public async methods are {', '.join(self.methods)}"
         )
 
-    def read_state(self, stored: Packed) -> Any:
-        """Return an instance with this state, or with the defaults if there is none.
-
-        The message of an `InvalidRequest` is a predicate, to which the caller adds the subject.
-        """
-        try:
-            value = self.state.decode(stored.json or "{}", "state", stored.hints)
-        except InvalidRequest as error:
-            raise InvalidRequest(
-                f"cannot read its state: {error}; change the class so that the stored state fits it"
-            ) from None
-
-        for record in self.state.unmatched(stored, value) if stored.json else ():
-            if lost := renames.lost_keys(record.ignored, record.defaulted):
-                loss = renames.describe(
-                    record, lost, list(record.defaulted), until="every entity has the new one"
-                )
-                raise InvalidRequest(f"would lose part of its state: {loss}")
-        return value
-
-    def pack_state(self, value: Any) -> Packed:
-        """Encode the state that a method has left. Raise `InvalidRequest` unless the next call could read all of it."""
-        packed = self.state.pack(value, "state")
-        packed.check_size("the entity's state")
-        try:
-            read_back = self.state.decode(packed.json, "state", packed.hints)
-        except InvalidRequest as error:
-            raise InvalidRequest(f"the method left a state that does not fit its class: {error}") from None
-
-        for name in getattr(value, "__dict__", {}).keys() - getattr(read_back, "__dict__", {}).keys():
-            if not isinstance(getattr(self.cls, name, None), cached_property):
-                raise InvalidRequest(
-                    f"the method set self.{name}, which would be lost, since it is not a field of "
-                    f"{self.cls.__name__}; a field needs an annotation"
-                )
-        return packed
-
     def _read_annotations(self) -> None:
         _ = self.state, [(each.input, each.output) for each in self.methods.values()]
 
@@ -143,7 +106,7 @@ class EntityAddress:
             packed = Packed("") if input is None else PLAIN.pack(input, "input")
             return EntityCall(message, packed, output_codec=codec_for(returns))
 
-        signature = self.definition.signature(name)
+        signature, message.method_exists = self.definition.signature(name), True
         try:
             if input is not None and not signature.takes_input:
                 raise InvalidRequest("it takes no input")
@@ -164,7 +127,7 @@ class EntityAddress:
         if self.definition is None:
             return PLAIN.decode(stored.json or "{}", "state")
         try:
-            return self.definition.read_state(stored)
+            return EntityState(self.definition.state, stored).value
         except InvalidRequest as error:
             raise InvalidRequest(f"entity {self.id.name} {self.id.key!r} {error}") from None
 

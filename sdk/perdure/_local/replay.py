@@ -12,6 +12,7 @@ from google.protobuf import json_format
 
 from perdure._app.app import App
 from perdure._definitions.entity import EntityDefinition
+from perdure._definitions.entity_state import EntityState
 from perdure._payloads.codec import Packed
 from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure._workflow.instance import WorkflowInstance
@@ -49,7 +50,7 @@ def _check_state(entity: EntityDefinition, history: WorkflowHistory) -> None:
     """Check the state of a call that has had no turn yet, and so has nothing to replay."""
     started = history.records[0].entry.started.entity
     try:
-        entity.read_state(Packed(started.state_json, started.state_hints))
+        EntityState(entity.state, Packed(started.state_json, started.state_hints))
     except InvalidRequest as error:
         raise HistoryMismatch(f"workflow {entity.name!r} {error}") from None
 

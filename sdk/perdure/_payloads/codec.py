@@ -11,6 +11,7 @@ from perdure._shared import limits, truncation, validation
 if TYPE_CHECKING:
     from perdure._payloads.decode.unmatched import Unmatched
     from perdure._payloads.hint_tracking import HintTracker
+    from perdure._payloads.unknown_fields import UnknownFields
 
 
 @cache
@@ -81,6 +82,13 @@ class Codec:
         from perdure._payloads.decode import unmatched
 
         return unmatched.find(value, *payload, self._annotation)
+
+    def unknown_fields(self, payload: Packed, value: Any) -> "UnknownFields":
+        """Return the payload's fields that `value`, the decoded payload, does not have."""
+        from perdure._payloads.unknown_fields import UnknownFields
+
+        assert self._annotation is not None
+        return UnknownFields(value, *payload, self._annotation)
 
     @cached_property
     def has_default_factories(self) -> bool:

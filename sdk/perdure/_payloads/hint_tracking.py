@@ -34,7 +34,10 @@ class HintTracker:
             table = shapes.from_hints(hints)
         except PayloadError:
             return
-        self._note(value, json.loads(text), table[-1], table)
+        shape = table[-1]
+        if shape.kind == shapes.EXACT:
+            (shape,) = shapes.from_runs(shape.items, 1, table)
+        self._note(value, json.loads(text), shape, table)
 
     def hints_for(self, value: Any, hints: str) -> str:
         """Add to the hints of a value the shapes that its parts had when they were read."""

@@ -5,6 +5,7 @@ import hashlib
 from perdure._shared import limits, validation
 from perdure._shared.errors import InvalidRequest
 from perdure.v1.run_request_pb2 import EntityCall, EntityId, RunRequest
+from perdure.v1.worker_service_pb2 import Result
 
 _HANDLER_PREFIX = "entity:"
 # What views show in place of a method's name, for the call that deletes an entity.
@@ -81,6 +82,11 @@ def describe(request: RunRequest) -> str:
 
 def only_reads(request: RunRequest) -> bool:
     return request.WhichOneof("request") in ("result_of", "state_of")
+
+
+def ends_call(result: Result) -> bool:
+    """Return whether a turn's result says that the entity's method has returned or raised."""
+    return result.turn.WhichOneof("end") in ("output_json", "failure")
 
 
 def state_digest(state_json: str, hints: str) -> str:

@@ -181,14 +181,8 @@ class WorkflowInstance:
         state.start(entry.started, entry.time)
         self._guard.is_on = state.rules > 1
 
-        started, entity = entry.started, entry.started.entity
-        input, entity_state = (
-            Packed(started.input_json, started.input_hints),
-            Packed(entity.state_json, entity.state_hints),
-        )
-        state.main = self.loop.create_task(
-            main(state, input, entity.method, entity_state), context=contextvars.Context()
-        )
+        input, call = Packed(entry.started.input_json, entry.started.input_hints), entry.started.entity
+        state.main = self.loop.create_task(main(state, input, call), context=contextvars.Context())
 
     # The `RunningWorkflow` protocol, through which handlers and the transport reach this instance.
 

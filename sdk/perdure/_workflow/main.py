@@ -4,15 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from perdure._definitions.entity import EntityDefinition
+from perdure._definitions.entity_state import EntityState
 from perdure._payloads.codec import Packed
 from perdure._shared.errors import InvalidRequest
 from perdure._workflow.state import WorkflowState
+from perdure.v1.workflow_pb2 import EntityStart
 
 
-async def main(state: WorkflowState, input: Packed, method: str, entity_state: Packed) -> Any:
-    function = state.handler.fn
+async def main(state: WorkflowState, input: Packed, call: EntityStart) -> Any:
+    function, method = state.handler.fn, call.method
     if isinstance(state.handler, EntityDefinition):
-        function = await _method_of(state.handler, method, entity_state, state)
+        function = await _method_of(state.handler, call, state)
 
     signature = state.signature
     if method and input.json not in ("", "null") and not signature.takes_input:
@@ -25,25 +27,31 @@ async def main(state: WorkflowState, input: Packed, method: str, entity_state: P
     return await function(*args, **kwargs)
 
 
-async def _method_of(
-    entity: EntityDefinition, method: str, stored: Packed, state: WorkflowState
-) -> Callable[..., Any]:
-    """Return the method, bound to an instance that has the stored state. Stall if that state does not fit."""
-    if not method:
+async def _method_of(entity: EntityDefinition, call: EntityStart, state: WorkflowState) -> Callable[..., Any]:
+    """Return the method, bound to an instance that has the stored state. Stall if this class does not fit the call."""
+    if not call.method:
         raise InvalidRequest(
             f"{entity.name!r} is an entity, so it can't be started as a workflow; call it instead"
         )
-    state.signature = entity.signature(method)
-
-    stored = stored if stored.json else Packed("{}")
-    try:
-        state.entity = entity.read_state(stored)
-    except InvalidRequest as error:
-        state.stall(str(error))
+    if call.method_exists and call.method not in entity.methods:
+        state.stall(
+            f"has no method {call.method!r}, which the caller's class has; deploy it, or cancel the call"
+        )
     else:
-        state.keep_defaults(entity.state, stored, state.entity, is_state=True)
+        state.signature = entity.signature(call.method)
+        _read_state(entity, Packed(call.state_json or "{}", call.state_hints), state)
     if state.stall_reason is not None:
         await state.loop.create_future()
 
-    bound: Callable[..., Any] = getattr(state.entity, method)
+    assert state.entity is not None
+    bound: Callable[..., Any] = getattr(state.entity.value, call.method)
     return bound
+
+
+def _read_state(entity: EntityDefinition, stored: Packed, state: WorkflowState) -> None:
+    try:
+        state.entity = EntityState(entity.state, stored)
+    except InvalidRequest as error:
+        state.stall(str(error))
+    else:
+        state.keep_defaults(entity.state, stored, state.entity.value, is_state=True)

@@ -12,6 +12,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from perdure._context.logger import AttemptLogger
 from perdure._context.values import Values
+from perdure._definitions.entity_state import EntityState
 from perdure._definitions.handler import Handler
 from perdure._payloads.codec import Codec, Packed
 from perdure._shared import limits, truncation
@@ -63,8 +64,8 @@ class WorkflowState:
         # The signature of the workflow's function or, once it is known, of the entity's method.
         self.signature = handler._signature
         self.key: str | None = None
-        # If the workflow is a call of an entity: the instance that has the entity's state.
-        self.entity: Any = None
+        # If the workflow is a call of an entity: the entity's state.
+        self.entity: EntityState | None = None
         # The task that runs the workflow's function. None until the history's first entry has been read.
         self.main: WorkflowTask | None = None
 

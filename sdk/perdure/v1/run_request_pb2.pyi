@@ -55,15 +55,17 @@ class EntityId(_message.Message):
     def __init__(self, name: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
 
 class EntityCall(_message.Message):
-    __slots__ = ("entity", "method", "delete", "id", "delay_seconds")
+    __slots__ = ("entity", "method", "delete", "id", "delay_seconds", "method_exists")
     ENTITY_FIELD_NUMBER: _ClassVar[int]
     METHOD_FIELD_NUMBER: _ClassVar[int]
     DELETE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     DELAY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    METHOD_EXISTS_FIELD_NUMBER: _ClassVar[int]
     entity: EntityId
     method: str
     delete: bool
     id: str
     delay_seconds: float
-    def __init__(self, entity: _Optional[_Union[EntityId, _Mapping]] = ..., method: _Optional[str] = ..., delete: _Optional[bool] = ..., id: _Optional[str] = ..., delay_seconds: _Optional[float] = ...) -> None: ...
+    method_exists: bool
+    def __init__(self, entity: _Optional[_Union[EntityId, _Mapping]] = ..., method: _Optional[str] = ..., delete: _Optional[bool] = ..., id: _Optional[str] = ..., delay_seconds: _Optional[float] = ..., method_exists: _Optional[bool] = ...) -> None: ...

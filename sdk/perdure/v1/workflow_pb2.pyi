@@ -70,7 +70,7 @@ class Turn(_message.Message):
     def __init__(self, execution: _Optional[str] = ..., last_turn: _Optional[int] = ..., replay_until: _Optional[int] = ..., entry_count: _Optional[int] = ..., step_count: _Optional[int] = ..., records: _Optional[_Iterable[_Union[HistoryRecord, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., published: _Optional[_Mapping[str, int]] = ..., unmatched_names: _Optional[_Iterable[int]] = ..., local_steps: _Optional[_Union[LocalStepTerms, _Mapping]] = ..., waiting_calls: _Optional[_Iterable[_Union[WaitingCall, _Mapping]]] = ...) -> None: ...
 
 class WaitingCall(_message.Message):
-    __slots__ = ("run_id", "method", "input_json", "input_hints", "labels", "seed")
+    __slots__ = ("run_id", "method", "input_json", "input_hints", "labels", "seed", "method_exists")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -84,13 +84,15 @@ class WaitingCall(_message.Message):
     INPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    METHOD_EXISTS_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     method: str
     input_json: str
     input_hints: str
     labels: _containers.ScalarMap[str, str]
     seed: str
-    def __init__(self, run_id: _Optional[str] = ..., method: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., seed: _Optional[str] = ...) -> None: ...
+    method_exists: bool
+    def __init__(self, run_id: _Optional[str] = ..., method: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., seed: _Optional[str] = ..., method_exists: _Optional[bool] = ...) -> None: ...
 
 class LocalStepTerms(_message.Message):
     __slots__ = ("time_micros", "key_prefix", "limited_handlers", "naming")
@@ -224,14 +226,16 @@ class HistoryEntry(_message.Message):
     def __init__(self, number: _Optional[int] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., started: _Optional[_Union[HistoryEntry.Started, _Mapping]] = ..., step_ended: _Optional[_Union[HistoryEntry.StepEnded, _Mapping]] = ..., cancelled: _Optional[_Union[HistoryEntry.Cancelled, _Mapping]] = ...) -> None: ...
 
 class EntityStart(_message.Message):
-    __slots__ = ("method", "state_json", "state_hints")
+    __slots__ = ("method", "state_json", "state_hints", "method_exists")
     METHOD_FIELD_NUMBER: _ClassVar[int]
     STATE_JSON_FIELD_NUMBER: _ClassVar[int]
     STATE_HINTS_FIELD_NUMBER: _ClassVar[int]
+    METHOD_EXISTS_FIELD_NUMBER: _ClassVar[int]
     method: str
     state_json: str
     state_hints: str
-    def __init__(self, method: _Optional[str] = ..., state_json: _Optional[str] = ..., state_hints: _Optional[str] = ...) -> None: ...
+    method_exists: bool
+    def __init__(self, method: _Optional[str] = ..., state_json: _Optional[str] = ..., state_hints: _Optional[str] = ..., method_exists: _Optional[bool] = ...) -> None: ...
 
 class EntityUpdate(_message.Message):
     __slots__ = ("state_json", "state_hints", "idle_ttl_seconds")

@@ -5,6 +5,7 @@ database transaction, so a crash keeps either all of a decision's effects or non
 """
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from perdure._shared.enums import AttemptOutcome, StageStatus, TickOutcome
@@ -18,6 +19,13 @@ from perdure_server.core.payloads import PayloadKey
 AttemptKey = tuple[str, int, int]
 
 
+class Transfer(Enum):
+    BETWEEN_RUNS = auto()
+    # The heir is an entity's state, which `Inheritance.given` has replaced.
+    TO_STATE = auto()
+    FROM_STATE = auto()
+
+
 class Inheritance(NamedTuple):
     """The heir got a payload from the source, and so masks the source's secrets too.
 
@@ -29,9 +37,7 @@ class Inheritance(NamedTuple):
     # All that the heir got, as texts or keys of payloads, if it is known. A long-lived heir has any number of sources,
     # so it keeps only the secrets that occur there.
     given: tuple[str | PayloadKey, ...] = ()
-    # The heir is an entity's state, which `given` has replaced.
-    is_to_state: bool = False
-    is_from_state: bool = False
+    transfer: Transfer = Transfer.BETWEEN_RUNS
 
 
 class Copy(NamedTuple):

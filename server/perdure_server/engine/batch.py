@@ -46,7 +46,7 @@ class Batch:
             if not part.is_large_operation
         ]
         txn.load_schedules({part.schedule_key for part in parts if part.schedule_key})
-        if keys := {part.queue_key for part in parts if part.queue_key}:
+        if keys := {key for part in parts for key in (part.queue_key, part.second_queue_key) if key}:
             txn.queues.take([key for key in keys if not was_locked(key)], wait=True)
             txn.queues.take(keys)
             for part in parts:

@@ -43,6 +43,8 @@ class Part:
     run_ids: Sequence[str] = ()
     schedule_key: tuple[str, str] | None = None
     queue_key: tuple[str, str] | None = None
+    # A second queue that the part is likely to use, which is locked along with the first to save a query.
+    second_queue_key: tuple[str, str] | None = None
     # If these are set, the receipt with this id and the run with this key are read before `decide` is called.
     request_id = ""
     idempotency_key = ""

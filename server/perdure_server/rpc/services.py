@@ -44,7 +44,15 @@ from perdure_server.views.fleet import policies, schedules, workers_and_keys
 from perdure_server.views.histories import history_export
 from perdure_server.views.logs import log_lines
 from perdure_server.views.reader import ViewReader
-from perdure_server.views.runs import listing, outlines, rerun_preview, results, run_views, stage_views
+from perdure_server.views.runs import (
+    current_run,
+    listing,
+    outlines,
+    rerun_preview,
+    results,
+    run_views,
+    stage_views,
+)
 
 # A read-only RPC returns this function in place of its response. The function does the reading, and is called only
 # once memory has been reserved for a large response.
@@ -289,7 +297,7 @@ METHODS: dict[str, Method] = {
     "ReadStage": Method(VIEWERS, _view(stage_views.read_stage)),
     "GetHistory": Method(VIEWERS, _get_history),
     "ListRuns": Method(VIEWERS, _view(listing.list_runs)),
-    "GetCurrentRun": Method(VIEWERS, _view(run_views.get_current_run)),
+    "GetCurrentRun": Method(VIEWERS, _view(current_run.get_current_run)),
     "GetResult": Method(OPERATORS, _get_result, _has_wait),
     "WaitRun": Method(VIEWERS, _wait_run, _has_wait),
     "CancelRun": Method(OPERATORS, _command(control_commands.Cancel)),

@@ -1,7 +1,7 @@
 """Defines `ViewReader`, which every view is given."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import sqlalchemy as sa
@@ -22,6 +22,8 @@ class ViewReader:
     app: str
     now: float
     local: LocalWorkers
+    # What `policy_deadlocks.py` has found out in this transaction, by the name of a queue.
+    deadlocked_queues: dict[str, bool] = field(default_factory=dict)
 
     @cached_property
     def workers(self) -> list[LiveWorker]:

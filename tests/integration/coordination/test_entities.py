@@ -6,12 +6,14 @@ import re
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Any
+from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 from perdure import (
     App,
@@ -428,6 +430,135 @@ def test_state_that_does_not_fit_stalls_the_call_until_a_deploy_mends_that(timed
 
     deploy(timed, count=0, added=10)
     assert timed.client.get_run(run.id).result(10) == {"count": 2, "added": 11}
+
+
+def test_a_field_that_a_class_lacks_keeps_its_value_and_is_not_taken_for_a_renamed_one(timed):
+    assert deploy(timed, count=0, added=10).call("bump") == {"count": 1, "added": 11}
+    assert deploy(timed, count=0).call("bump") == {"count": 2}
+    assert deploy(timed, count=0, third=20).call("bump") == {"count": 3, "third": 21}
+    assert deploy(timed, count=0, added=0, third=0).call("bump") == {"count": 4, "added": 12, "third": 22}
+
+
+def deploy_cart(timed, item_type):
+    timed.app = App()
+
+    @timed.app.entity
+    class Cart(BaseModel):
+        items: list[item_type] = []
+        favourites: set[item_type] = set()
+
+        async def add(self, item: item_type) -> None:
+            self.items.insert(0, item)
+
+        async def drop(self, name: str) -> None:
+            self.items = [each for each in self.items if each.name != name]
+
+        async def like(self) -> None:
+            self.favourites.add(self.items[0])
+
+    timed.restart(after=1)
+    return timed.client.entity(Cart, "c")
+
+
+OldItem = create_model("Item", name=str, __config__={"frozen": True})
+NewItem = create_model("Item", name=str, note=(Any, None), __config__={"frozen": True})
+
+
+def test_old_code_keeps_the_new_fields_of_the_records_that_it_moves(timed):
+    noon = datetime(2030, 1, 1, 12, tzinfo=ZoneInfo("Europe/Paris"))
+    cart = deploy_cart(timed, NewItem)
+    for name, note in [("a", noon), ("b", "dropped"), ("c", (1, Decimal("2.50")))]:
+        cart.call("add", NewItem(name=name, note=note))
+
+    cart = deploy_cart(timed, OldItem)
+    cart.call("drop", "b")
+    cart.call("add", OldItem(name="d"))
+    items = deploy_cart(timed, NewItem).state().items
+    assert [(each.name, each.note) for each in items] == [
+        ("d", None),
+        ("c", (1, Decimal("2.50"))),
+        ("a", noon),
+    ]
+    assert items[2].note.tzinfo == noon.tzinfo
+
+
+def test_old_code_stalls_if_it_cannot_keep_a_new_field(timed):
+    cart = deploy_cart(timed, NewItem)
+    cart.call("add", NewItem(name="a", note="kept"))
+    cart.call("like")
+    run = deploy_cart(timed, OldItem).send("like")
+    timed.advance()
+    assert "state.favourites.note is stored in an item of a set" in run.view().waiting_on
+
+
+def test_a_call_of_a_method_that_a_worker_lacks_waits_for_a_deploy_if_the_caller_had_the_class(
+    timed, Account
+):
+    account = timed.client.entity(Account, "a")
+    run_id, new_app = account.send(Account.add, Decimal(5), delay=60).id, timed.app
+    timed.app = App()
+
+    @timed.app.entity(name="Account")
+    class OldAccount(BaseModel):
+        async def close(self) -> None: ...
+
+    timed.restart(after=60)
+    assert (
+        "has no method 'add', which the caller's class has" in timed.client.get_run(run_id).view().waiting_on
+    )
+    timed.app = new_app
+    timed.restart(after=1)
+    assert timed.client.get_run(run_id).result(100) == "5"
+
+
+def test_a_run_that_calls_back_an_entity_which_awaits_its_answer_is_a_deadlock(timed):
+    @timed.app.entity
+    class Desk(BaseModel):
+        async def ask(self, run_id: str) -> str:
+            return await workflow.get_run(run_id).call("ask", returns=str)
+
+        async def ping(self) -> str:
+            return "pong"
+
+    @timed.app.workflow
+    async def clerk(when: str) -> str:
+        message = await workflow.receive("ask")
+        ping = workflow.entity(Desk, when).call(Desk.ping)
+        if when == "after replying":
+            message.reply("early")
+        elif when == "beside a sleep":
+            ping = asyncio.create_task(ping)
+            await asyncio.sleep(1)
+            message.reply("late")
+        try:
+            return await ping
+        except Conflict as conflict:
+            message.reply(str(conflict))
+            return "refused"
+
+    def ask(when):
+        run = timed.start(clerk, when)
+        return timed.client.entity(Desk, when).call(Desk.ask, run.id).replace(run.id, "R"), run.result(10)
+
+    assert ask("after replying") == ("early", "pong")
+    assert ask("beside a sleep") == ("late", "pong")
+    answer, result = ask("first")
+    assert (answer.rpartition(": ")[2], result) == ("run R -> Desk 'first' -> run R", "refused")
+
+
+def test_a_call_of_a_run_that_only_waits_for_the_caller_is_a_deadlock(timed):
+    @timed.app.workflow
+    async def waiter(run_id: str) -> None:
+        await workflow.get_run(run_id).result()
+
+    @timed.app.workflow
+    async def caller() -> None:
+        await workflow.get_run(await workflow.wait_for_signal("whom", str)).call("hello")
+
+    run = timed.start(caller)
+    run.signal("whom", (other := timed.start(waiter, run.id)).id)
+    with pytest.raises(RunFailed, match=f"deadlock.*run {run.id} -> run {other.id} -> run {run.id}"):
+        run.result(10)
 
 
 def test_a_call_fails_if_the_next_call_could_not_read_what_it_left(timed):

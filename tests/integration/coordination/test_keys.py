@@ -113,6 +113,24 @@ def test_a_delayed_run_has_its_key_unless_it_queues(timed, job, events):
     assert (events, late.view().waiting_behind) == (["early begins", "a begins"], early.id)
 
 
+def test_a_delayed_run_that_is_to_queue_counts_as_open_and_can_be_replaced(timed, job, events):
+    late = timed.start(job, "late", key="k", if_open="queue", delay=60)
+    assert (
+        timed.client.current_run(job, "k").id == timed.start(job, "b", key="k", if_open="use").id == late.id
+    )
+    with pytest.raises(Conflict, match=late.id):
+        timed.start(job, "c", key="k")
+
+    early = timed.start(job, "early", key="k", if_open="queue")
+    assert timed.client.current_run(job, "k").id == early.id
+    new = timed.start(job, "new", key="k", if_open="replace")
+    later = timed.start(job, "later", key="k", if_open="queue", delay=60)
+    timed.advance(60)
+    finish(timed, new, later)
+    assert late.view().status is RunStatus.CANCELLED
+    assert [each for each in events if "begins" in each] == ["early begins", "new begins", "later begins"]
+
+
 @pytest.mark.parametrize("if_open", ["use", "queue", "replace"])
 def test_a_repeated_request_gets_the_same_run_and_does_nothing_again(timed, job, if_open):
     timed.start(job, "a", key="k", idempotency_key="first")

@@ -110,3 +110,27 @@ def test_a_run_that_waits_for_its_key_takes_no_place(timed):
 def test_a_bad_limit_is_refused(timed, options, message):
     with pytest.raises(InvalidRequest, match=message):
         timed.client.policies.put(Policy("p", **options))
+
+
+def test_runs_that_have_every_place_and_await_held_runs_are_named_as_a_deadlock(timed):
+    @timed.app.workflow
+    async def chain(depth: int) -> int:
+        return depth and 1 + await workflow.get_run(await workflow.start(chain, depth - 1)).result()
+
+    timed.client.policies.put(Policy("all", open_runs=3))
+    nap = timed.start(NAP)
+    run = timed.start(chain, 3)
+
+    def held():
+        return next(each for each in timed.client.runs() if each.is_waiting_for_turn).waiting_on
+
+    assert "policy 'all' allows no more" in held()
+    assert "deadlock" not in held()
+    nap.cancel()
+    timed.advance()
+    assert (
+        "this is a deadlock, since each of those open runs waits for a run that the policy holds back"
+        in held()
+    )
+    timed.client.policies.put(Policy("all", open_runs=4))
+    assert run.result(10) == 3

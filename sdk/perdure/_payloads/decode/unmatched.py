@@ -32,7 +32,7 @@ class Unmatched(NamedTuple):
 def find(value: Any, text: str, hints: str, annotation: Annotation) -> Iterator[Unmatched]:
     """Yield the unmatched records in the JSON `text`, which `annotation` has read as `value`."""
     writers: set[str] | None = None
-    for path, node, record, data in _records(annotation.root, value, json.loads(text or "null"), ()):
+    for path, node, record, data in records(annotation.root, value, json.loads(text or "null")):
         ignored = {key: item for key, item in data.items() if key not in node.own_keys}
         # A validator of the class may have set a field from a key with another name.
         was_set = getattr(record, "__pydantic_fields_set__", ())
@@ -48,33 +48,37 @@ def find(value: Any, text: str, hints: str, annotation: Annotation) -> Iterator[
         yield Unmatched(path, ignored, defaulted, is_same_class, node.record_name, node.own_keys)
 
 
-def _records(
-    node: Node, value: Any, data: Any, path: tuple[str, ...]
+def records(
+    node: Node, value: Any, data: Any, path: tuple[str, ...] = (), *, with_matched: bool = False
 ) -> Iterator[tuple[tuple[str, ...], Node, Any, dict[str, Any]]]:
     """Yield the path, annotation node, value and JSON of each record whose keys are not its fields' names.
 
-    The value is None where it can't be determined.
+    With `with_matched`, the other records are yielded too. The value is None where it can't be determined.
     """
     if not isinstance(data, (dict, list)) or not node.has_records:
         return
 
     if node.kind == "union":
         if member := _member(node, value, data):
-            yield from _records(member, value, data, path)
+            yield from records(member, value, data, path, with_matched=with_matched)
     elif node.is_root_model:
-        yield from _records(node.fields["root"].node, getattr(value, "root", None), data, path)
+        yield from records(
+            node.fields["root"].node, getattr(value, "root", None), data, path, with_matched=with_matched
+        )
     elif node.kind == "sequence" and isinstance(data, list):
         for index, (item, item_data) in enumerate(zip(_items(value, data), data, strict=False)):
-            yield from _records(node.item(index), item, item_data, path)
+            yield from records(node.item(index), item, item_data, path, with_matched=with_matched)
     elif node.kind == "mapping" and isinstance(data, dict):
         for item, item_data in zip(_items(value, data), data.values(), strict=False):
-            yield from _records(node.values, item, item_data, path)
+            yield from records(node.values, item, item_data, path, with_matched=with_matched)
     elif node.kind == "record" and isinstance(data, dict):
-        if data.keys() != node.fields.keys():
+        if with_matched or data.keys() != node.fields.keys():
             yield path, node, value, data
         for name, field in node.fields_with_records:
             if key := next((key for key in field.keys if key in data), None):
-                yield from _records(field.node, _field_of(value, name), data[key], (*path, key))
+                yield from records(
+                    field.node, _field_of(value, name), data[key], (*path, key), with_matched=with_matched
+                )
 
 
 def _member(union: Node, value: Any, data: Any) -> Node | None:

@@ -13,7 +13,7 @@ RunCall = Callable[[str, HistoryRecord], wire.Result | None]
 
 def add_results(task: wire.Task, result: wire.Result, run_call: RunCall, seconds: float) -> None:
     """Add to a call's result those of the waiting calls, until one of them needs a step, or time or room is used up."""
-    if not has_ended(result):
+    if not run_requests.ends_call(result):
         return
     record, deadline = HistoryRecord(), time.monotonic() + seconds
     record.CopyFrom(task.turn.records[0])
@@ -25,7 +25,7 @@ def add_results(task: wire.Task, result: wire.Result, run_call: RunCall, seconds
             return
         if last.turn.HasField("output_json"):
             state.state_json, state.state_hints = last.turn.entity.state_json, last.turn.entity.state_hints
-        state.method, started.seed = call.method, call.seed
+        state.method, state.method_exists, started.seed = call.method, call.method_exists, call.seed
         started.input_json, started.input_hints = call.input_json, call.input_hints
         started.labels.clear()
         started.labels.update(call.labels)
@@ -35,7 +35,3 @@ def add_results(task: wire.Task, result: wire.Result, run_call: RunCall, seconds
         digest = run_requests.state_digest(state.state_json, state.state_hints)
         result.early_results.add(run_id=call.run_id, state_digest=digest, result=early)
         last = early
-
-
-def has_ended(result: wire.Result) -> bool:
-    return result.turn.WhichOneof("end") in ("output_json", "failure")

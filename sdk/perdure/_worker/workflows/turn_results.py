@@ -1,6 +1,7 @@
 """Converts what a workflow's code did into the result of its turn."""
 
 from perdure._definitions.entity import EntityDefinition
+from perdure._definitions.entity_state import EntityState
 from perdure._payloads.codec import Packed
 from perdure._shared import limits, truncation
 from perdure._shared.errors import Failure, InvalidRequest
@@ -128,8 +129,9 @@ def _add_ending(instance: WorkflowInstance, turn: wire.TurnResult) -> None:
         turn.failed_at, turn.uncompensated = origin.entry, not instance.compensation.has_compensated(origin)
 
 
-def _add_entity_update(entity: EntityDefinition, value: object, turn: wire.TurnResult) -> None:
-    turn.entity.state_json, turn.entity.state_hints = entity.pack_state(value)
+def _add_entity_update(entity: EntityDefinition, state: EntityState | None, turn: wire.TurnResult) -> None:
+    assert state is not None
+    turn.entity.state_json, turn.entity.state_hints = state.pack()
     if entity.idle_ttl is not None:
         turn.entity.idle_ttl_seconds = entity.idle_ttl
 

@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 
 from perdure._definitions.handler import Handler
+from perdure._shared import run_requests
 from perdure._shared.enums import CancelReason
 from perdure._shared.errors import HistoryMismatch
 from perdure._util.worker_log import log
@@ -145,7 +146,7 @@ class Turns:
         try:
             instance.read(record)
             result = turn_result(instance)
-            return result if early_turns.has_ended(result) and not instance.loop.is_deadlocked else None
+            return result if run_requests.ends_call(result) and not instance.loop.is_deadlocked else None
         except (HistoryMismatch, _Interrupted):
             return None
         finally:

@@ -85,7 +85,9 @@ def _grant(
 
     if is_workflow:
         if stage.workflow is None:
-            history.begin(run, stage, offer.workflow_rules, ctx)
+            history.begin(
+                run, stage, offer.workflow_rules, f"{ctx.random.getrandbits(128):032x}", ctx.now, ctx
+            )
         history.refresh_entry_times(run, stage, ctx)
         # A workflow's timeout covers all its turns, so it becomes the stage's deadline.
         if stage.deadline is None and timeout is not None and stage.stop_reason is None:

@@ -4,7 +4,8 @@ A key and an `open_runs` limit are the same thing: a queue with some slots, of w
 in each of its queues in turn, and waits in the first that has none free. It keeps its slots until it ends. All runs
 take their slots in the same order, with the key first, so runs can't block each other in a circle.
 
-A debounced or delayed run can have its key before its time has come. It asks for the slots of limits only then.
+A debounced or delayed run can have its key before its time has come. It asks for the slots of limits only then. A
+delayed run that is to queue behind others waits until then in a queue with no slots, where a later start can find it.
 """
 
 from math import inf
@@ -15,7 +16,13 @@ from perdure_server.core.coordination.store import CoordinationStore, NotYet, ex
 from perdure_server.core.costs import VISIT_COST
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import progress, transitions
-from perdure_server.core.model.admission import Admission, AdmissionQueue, limiter_of
+from perdure_server.core.model.admission import (
+    Admission,
+    AdmissionQueue,
+    is_of_delayed,
+    limiter_of,
+    queue_of_delayed,
+)
 from perdure_server.core.model.run import Run
 from perdure_server.core.runs import control
 
@@ -27,7 +34,7 @@ def needed_queues(run: Run, ctx: DecisionContext) -> list[str]:
     of_key = [name] if (name := run.key_queue) else []
     if run.is_waiting and run.starts_at > max(ctx.now, run.created_at):
         # If the start did not join the key's queue, the run does so only when it is due.
-        return of_key if run.has_key_slot or run.queue == name else []
+        return of_key if run.has_key_slot or run.queue == name else list(map(queue_of_delayed, of_key))
     return of_key + ctx.policies.run_queues(run) if ctx.policies else of_key
 
 
@@ -61,7 +68,7 @@ def update(run: Run, admission: Admission, store: CoordinationStore, ctx: Decisi
         _release(run, admission, store.queue(run.app, name), store, ctx)
     missing = [name for name in needed if name not in admission.slots]
     if run.queue is not None and [run.queue] != missing[:1]:
-        _leave(run, store.queue(run.app, run.queue), ctx)
+        _move_on(run, admission, missing[:1], store, ctx)
 
     for name in missing:
         if run.queue is None:
@@ -172,7 +179,7 @@ def _has_free_slot(queue: AdmissionQueue, ctx: DecisionContext) -> bool:
 
 def _slot_count(queue: AdmissionQueue, ctx: DecisionContext) -> float:
     if (limiter := limiter_of(queue.name)) is None:
-        return 1
+        return 0 if is_of_delayed(queue.name) else 1
     policy = ctx.policies.of_limiter(queue.app, limiter)
     return (policy and policy.open_runs) or inf
 
@@ -201,6 +208,16 @@ def _release(
         ctx.follow_up(successor)
 
 
+def _move_on(
+    run: Run, admission: Admission, following: list[str], store: CoordinationStore, ctx: DecisionContext
+) -> None:
+    """Take the run out of its queue. It does not escape a start that replaces it, whether that came before or after."""
+    queue, *_ = [store.queue(run.app, name) for name in (run.queue or "", *following)]
+    if queue.cancelled_to < (run.ticket or 0) <= queue.replaced_to:
+        _mark_replaced(run, ctx)
+    _leave(run, queue, ctx)
+
+
 def _leave(run: Run, queue: AdmissionQueue, ctx: DecisionContext) -> None:
     run.queue = run.ticket = None
     queue.waiting -= 1
@@ -218,6 +235,11 @@ def _mark_next_replaced(queue: AdmissionQueue, store: CoordinationStore, ctx: De
         run, ticket = found, found.ticket or 0
 
     queue.cancelled_to = min(ticket, queue.replaced_to)
-    if ticket <= queue.replaced_to and run.admission is not None and not run.status.is_terminal:
+    if ticket <= queue.replaced_to:
+        _mark_replaced(run, ctx)
+
+
+def _mark_replaced(run: Run, ctx: DecisionContext) -> None:
+    if run.admission is not None and not run.status.is_terminal:
         run.admission.is_replaced = True
         ctx.follow_up(run)

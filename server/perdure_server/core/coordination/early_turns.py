@@ -21,6 +21,7 @@ from perdure_server.core.model.lease import Lease
 from perdure_server.core.model.run import Run
 from perdure_server.core.payloads import Payload
 from perdure_server.core.runs.fingerprints import digest
+from perdure_server.core.workflows import history
 
 
 class EarlyTurn(NamedTuple):
@@ -77,6 +78,7 @@ def describe(run: Run, input_json: str, lease: Lease) -> WaitingCall:
     return WaitingCall(
         run_id=run.id,
         method=run.entity_call.method,
+        method_exists=run.entity_call.method_exists,
         input_json=input_json,
         input_hints=hints.of(input_json),
         labels=run.labels,
@@ -91,20 +93,15 @@ def apply(run: Run, early: EarlyTurn, store: CoordinationStore, ctx: DecisionCon
         can_run_early(run, ctx)
         and stage.queued_at is not None
         and queue_key_of(run) == early.queue_key
-        and result.turn.WhichOneof("end") in ("output_json", "failure")
+        and run_requests.ends_call(result)
         and not result.HasField("local_step")
         and early.reported.state_digest == _state_digest(run, store)
     ):
         return
 
-    offer = leases.Offer(workflow=True, workflow_rules=early.rules)
-    token = leases.grant(run, stage, early.lease.worker_id, offer, ctx)
     # The history must begin as the worker was told, so that a replay gives the same result.
-    workflow = stage.workflow
-    assert workflow is not None
-    workflow.seed = _seed(run, early.lease)
-    workflow.started_at = workflow.last_entry_at = early.started_at
-    stage.clear_caches()
+    history.begin(run, stage, early.rules, _seed(run, early.lease), early.started_at, ctx)
+    token = leases.grant(run, stage, early.lease.worker_id, leases.Offer(workflow=True), ctx)
     results.report(run, token, result, digest(result), ctx)
 
 

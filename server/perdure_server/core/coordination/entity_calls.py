@@ -36,7 +36,7 @@ def as_start(app: str, call: run_request_pb2.EntityCall, input_json: str, trace:
 
     # A call's id is unique within its entity, and an idempotency key within the application.
     idempotency_key = call.id and f"{call.id} ({step_identity.digest(repr((name, key)))})"
-    return Start(app, pipeline, idempotency_key, *trace, EntityCall(method, call.delete))
+    return Start(app, pipeline, idempotency_key, *trace, EntityCall(method, call.delete, call.method_exists))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from perdure.v1.worker_service_pb2 import TurnResult
 from perdure.v1.workflow_pb2 import EntityUpdate
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures
-from perdure_server.core.changes import Inheritance
+from perdure_server.core.changes import Inheritance, Transfer
 from perdure_server.core.coordination.store import CoordinationStore
 from perdure_server.core.costs import LINE_COST
 from perdure_server.core.decision import DecisionContext
@@ -37,7 +37,9 @@ def begin(run: Run, call: EntityCall, store: CoordinationStore, ctx: DecisionCon
         if entity.state_size and not call.deletes:
             call.state_size = entity.state_size
             ctx.copy(entity.state_key, _payload_key(run, Payload.STATE), entity.state_size)
-            ctx.changes.inherited_masks.append(Inheritance(run.id, entity.state_id, is_from_state=True))
+            ctx.changes.inherited_masks.append(
+                Inheritance(run.id, entity.state_id, transfer=Transfer.FROM_STATE)
+            )
 
     try:
         size = call.state_size + run.stages[0].input_size
@@ -97,7 +99,7 @@ def finish(run: Run, call: EntityCall, ctx: DecisionContext) -> None:
             ctx.copy(new_state, entity.state_key, call.new_state_size)
             # The entity's own payload won't do, since a later call may replace it in this same transaction.
             given = (entity.key, ctx.changes.payloads.get(new_state, new_state))
-            ctx.changes.inherited_masks.append(Inheritance(entity.state_id, run.id, given, is_to_state=True))
+            ctx.changes.inherited_masks.append(Inheritance(entity.state_id, run.id, given, Transfer.TO_STATE))
             entity = entity._replace(
                 state_size=call.new_state_size, updated_at=ctx.now, idle_ttl=call.new_idle_ttl
             )

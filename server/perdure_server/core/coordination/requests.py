@@ -10,7 +10,7 @@ from perdure._shared import truncation
 from perdure._shared.enums import StageStatus
 from perdure._shared.errors import NotFound, PerdureError
 from perdure.v1 import run_request_pb2 as wire
-from perdure_server.core.changes import Inheritance
+from perdure_server.core.changes import Inheritance, Transfer
 from perdure_server.core.coordination import deadlocks, definitions, entity_calls, starts, watches
 from perdure_server.core.coordination.store import CoordinationStore
 from perdure_server.core.decision import DecisionContext
@@ -101,13 +101,16 @@ class _Sender:
     def _call(self, request: wire.RunRequest.Message) -> None:
         target = self._target(request.run_id)
         message = (request.name, self._input(), request.id or self._default_id())
+        earlier = self._store.signal_with_id(target, request.name, message[2])
+        if earlier is None or earlier in target.open_calls:
+            deadlocks.refuse_cycle(self._run, self._stage, target.id, self._store, self._ctx, is_call=True)
         number = signal_delivery.send_call(target, *message, self._store, self._ctx)
         self._note_sent(target.id, *message)
         watches.await_outcome(self._run, self._stage, target, number, self._store, self._ctx)
 
     def _await_result(self, run_id: str) -> None:
         target = self._target(run_id)
-        deadlocks.refuse_cycle(self._run, target.id, self._store, self._ctx)
+        deadlocks.refuse_cycle(self._run, self._stage, target.id, self._store, self._ctx)
         self._note_sent()
         watches.await_outcome(self._run, self._stage, target, 0, self._store, self._ctx)
 
@@ -118,7 +121,9 @@ class _Sender:
         earlier = store.earlier_start(start.app, start.idempotency_key)
         if earlier is not None:
             self._target(earlier.run_id)
-        deadlocks.refuse_cycle(self._run, earlier.run_id if earlier else queue.holder, store, self._ctx)
+        deadlocks.refuse_cycle(
+            self._run, self._stage, earlier.run_id if earlier else queue.holder, store, self._ctx
+        )
 
         target = self._target(self._send_start(start))
         watches.await_outcome(self._run, self._stage, target, 0, store, self._ctx)
@@ -135,7 +140,7 @@ class _Sender:
         if entity is None or not entity.has_state(self._ctx.now):
             return "{}"
         self._ctx.changes.inherited_masks.append(
-            Inheritance(self._run.id, entity.state_id, is_from_state=True)
+            Inheritance(self._run.id, entity.state_id, transfer=Transfer.FROM_STATE)
         )
         return self._store.payload(entity.state_key)
 

@@ -1,6 +1,7 @@
 """Decides what a start does: create a run, use one that exists, or be refused. See `IfOpen` in pipeline.proto."""
 
 from collections.abc import Mapping
+from copy import copy
 from typing import NamedTuple
 
 from perdure._shared import limits, truncation
@@ -12,7 +13,7 @@ from perdure_server.core import hints
 from perdure_server.core.coordination import admission, debounce, successors
 from perdure_server.core.coordination.store import CoordinationStore, EarlierStart, NotYet, existing_run
 from perdure_server.core.decision import DecisionContext
-from perdure_server.core.model.admission import AdmissionQueue, queue_of_key
+from perdure_server.core.model.admission import AdmissionQueue, queue_of_delayed, queue_of_key
 from perdure_server.core.model.entity import EntityCall
 from perdure_server.core.model.run import Run
 from perdure_server.core.runs import run_context, starting
@@ -43,6 +44,20 @@ class Start(NamedTuple):
         if self.pipeline.HasField("debounce"):
             return IF_OPEN_QUEUE
         return self.pipeline.if_open or (IF_OPEN_USE if self.pipeline.HasField("signal") else IF_OPEN_FAIL)
+
+    @property
+    def joins_when_due(self) -> bool:
+        return self.if_open == IF_OPEN_QUEUE and self.pipeline.delay_seconds > 0
+
+    @property
+    def delayed_queue_name(self) -> str | None:
+        """The name of the queue of the key's delayed runs, if the start may need that queue."""
+        name = self.queue_name
+        return (
+            queue_of_delayed(name)
+            if name and (self.joins_when_due or self.if_open != IF_OPEN_QUEUE)
+            else None
+        )
 
 
 class Started(NamedTuple):
@@ -100,23 +115,31 @@ def run_to_meet(
 def _current_run(request: Start, queue: AdmissionQueue, store: CoordinationStore) -> Run | None:
     if request.pipeline.HasField("debounce"):
         return store.run(queue.app, queue.window) if queue.window else None
-    if request.if_open not in (IF_OPEN_FAIL, IF_OPEN_USE) or queue.is_empty:
+    if request.if_open not in (IF_OPEN_FAIL, IF_OPEN_USE):
         return None
+    if queue.is_empty:
+        return _first_staying(store.queue(queue.app, queue_of_delayed(queue.name)), store)
     if queue.holder is None:
         raise NotYet
 
     run = existing_run(store, queue.app, queue.holder)
     admission.require_followed_up(run)
     if request.if_open == IF_OPEN_USE and is_on_its_way_out(run, queue):
-        ticket = queue.replaced_to
-        while following := store.first_waiting(queue, ticket):
-            admission.require_followed_up(following)
-            if following.status is not RunStatus.CANCELLING:
-                return following
-            ticket = following.ticket or 0
-        if request.pipeline.HasField("signal"):
-            return None
+        delayed = store.queue(queue.app, queue_of_delayed(queue.name))
+        following = _first_staying(queue, store) or _first_staying(delayed, store)
+        return following or (None if request.pipeline.HasField("signal") else run)
     return run
+
+
+def _first_staying(queue: AdmissionQueue, store: CoordinationStore) -> Run | None:
+    """Return the first run that waits in the queue, and that is neither replaced nor being cancelled."""
+    ticket = queue.replaced_to
+    while run := store.first_waiting(queue, ticket):
+        admission.require_followed_up(run)
+        if run.status is not RunStatus.CANCELLING:
+            return run
+        ticket = run.ticket or 0
+    return None
 
 
 def is_on_its_way_out(holder: Run, queue: AdmissionQueue) -> bool:
@@ -139,7 +162,6 @@ def _start_with_key(
     if pipeline.HasField("debounce"):
         return _debounce(request, prepared, run, queue, store, ctx)
     if run is None:
-        _require_room(request, queue)
         run = _create(request, prepared, queue, store, ctx)
     elif request.if_open == IF_OPEN_FAIL:
         raise Conflict(
@@ -173,10 +195,9 @@ def _debounce(
         debounce.join(latest, prepared, inputs, rules, store, ctx)
         return latest
 
-    _require_room(request, queue)
+    run = _create(request, prepared, queue, store, ctx)
     if latest is not None:
         debounce.mark_full(latest, ctx)
-    run = _create(request, prepared, queue, store, ctx)
     debounce.open_window(run, inputs, rules, store, ctx)
     queue.window = run.id
     return run
@@ -190,16 +211,19 @@ def _create(
     ctx: DecisionContext,
 ) -> Run:
     pipeline = request.pipeline
+    delayed = store.queue(queue.app, name) if (name := request.delayed_queue_name) else None
+    to_join = delayed if delayed is not None and request.joins_when_due else queue
+    _require_room(request, to_join)
     if request.entity_call is not None:
-        prepared.run.entity_call = EntityCall(request.entity_call.method, request.entity_call.deletes)
+        prepared.run.entity_call = copy(request.entity_call)
     run = starting.create(prepared, ctx)
     if request.entity_call is None and not pipeline.HasField("debounce"):
         successors.keep_definition(run, pipeline, ctx)
 
     if request.if_open == IF_OPEN_REPLACE:
-        queue.replaced_to = queue.last_ticket
-    if not (request.if_open == IF_OPEN_QUEUE and pipeline.delay_seconds):
-        admission.join(run, queue, store, ctx)
+        for each in filter(None, (queue, delayed)):
+            each.replaced_to = each.last_ticket
+    admission.join(run, to_join, store, ctx)
     return run
 
 

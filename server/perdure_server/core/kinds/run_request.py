@@ -75,5 +75,5 @@ class RunRequestKind(Kind):
         self.was_sent, self.target_id, self.number = False, None, 0
 
     def index(self, run: Run, stage: Stage) -> None:
-        if stage.status is StageStatus.SUSPENDED and not self.number:
+        if stage.status is StageStatus.SUSPENDED:
             (run.run_waits if self.was_sent else run.unsent_requests).add(stage.position)

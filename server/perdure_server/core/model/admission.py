@@ -4,14 +4,24 @@ from dataclasses import dataclass, field
 
 # Neither a name nor a key can contain a control character.
 _SEPARATOR = "\n"
-_OF_KEY, _OF_POLICY = f"key{_SEPARATOR}", f"policy{_SEPARATOR}"
+# Queries of ranges rely on the alphabetical order of these prefixes.
+_OF_DELAYED, OF_KEY, _OF_POLICY = f"delayed{_SEPARATOR}", f"key{_SEPARATOR}", f"policy{_SEPARATOR}"
 
 # An application, and the name of one of its admission queues.
 QueueKey = tuple[str, str]
 
 
 def queue_of_key(run_name: str, key: str) -> str:
-    return f"{_OF_KEY}{run_name}{_SEPARATOR}{key}"
+    return f"{OF_KEY}{run_name}{_SEPARATOR}{key}"
+
+
+def queue_of_delayed(key_queue: str) -> str:
+    """Return the name of the queue of the runs that will join this queue of a key once they are due. It has no slot."""
+    return _OF_DELAYED + key_queue
+
+
+def is_of_delayed(queue_name: str) -> bool:
+    return queue_name.startswith(_OF_DELAYED)
 
 
 def queue_of_limiter(limiter: str) -> str:
@@ -20,13 +30,13 @@ def queue_of_limiter(limiter: str) -> str:
 
 
 def limiter_of(queue_name: str) -> str | None:
-    """Undo `queue_of_limiter`. Return None for the queue of a key."""
+    """Undo `queue_of_limiter`. Return None for any other queue."""
     return queue_name.removeprefix(_OF_POLICY) if queue_name.startswith(_OF_POLICY) else None
 
 
 @dataclass(slots=True)
 class AdmissionQueue:
-    """The slots of one key, which has one, or of one `open_runs` limit. It has a row only while it has any runs.
+    """The slots of one key or of one `open_runs` limit, and the runs that wait. It has a row only while it has runs.
 
     The row does not list the runs. Each waiting run's own row names the queue, and has a ticket that gives its order.
     """

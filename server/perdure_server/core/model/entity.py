@@ -44,6 +44,8 @@ class EntityCall:
 
     method: str
     deletes: bool = False
+    # See `EntityCall.method_exists` in the contract.
+    method_exists: bool = False
 
     # The call has taken its copy of the state, which is its STATE payload. The size is 0 if the entity had no state.
     has_begun: bool = False

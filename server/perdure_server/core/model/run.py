@@ -214,7 +214,7 @@ class Run:
     # The run's READY stages, in one queue for each handler, priority and limiter. See `graph/fair_queue.py`.
     run_queues: dict[RunQueueKey, RunQueue] = field(default_factory=dict)
     # The positions of the steps whose requests to other runs are yet to be sent, and of those that wait for another
-    # run's end. A step stays in these sets until a reader finds that it no longer belongs there.
+    # run. A step stays in these sets until a reader finds that it no longer belongs there.
     unsent_requests: set[int] = field(default_factory=set)
     run_waits: set[int] = field(default_factory=set)
 

@@ -29,13 +29,12 @@ from perdure_server.core.workflows import snapshots
 _STALE_SECONDS = 1
 
 
-def begin(run: Run, stage: Stage, rules: int, ctx: DecisionContext) -> None:
+def begin(run: Run, stage: Stage, rules: int, seed: str, started_at: float, ctx: DecisionContext) -> None:
     """Start a new history for the stage. Its first entry contains the run's context as it is now."""
-    seed = f"{ctx.random.getrandbits(128):032x}"
     stage.workflow = Workflow(
         seed,
-        ctx.now,
-        last_entry_at=ctx.now,
+        started_at,
+        last_entry_at=started_at,
         context_size=run.context_size,
         rules=rules,
         label_changes=run.label_changes,

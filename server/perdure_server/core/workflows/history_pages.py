@@ -152,7 +152,7 @@ def _entry_draft(run: Run, stage: Stage, number: int) -> Draft:
             entry.started.labels.update(run.labels_after(workflow.label_changes))
         entry.started.key = run.key or ""
         if (call := run.entity_call) is not None and stage.position == 0:
-            entry.started.entity.method = call.method
+            entry.started.entity.method, entry.started.entity.method_exists = call.method, call.method_exists
             draft.entity_state = (run.id, 0, Payload.STATE.value) if call.state_size else None
             draft.size += call.state_size
         draft.size += entry.ByteSize()

@@ -32,6 +32,8 @@ class StartsRun(Mutation[Reply]):
             validation.check_name(start.pipeline.name, "the pipeline's name")
             validation.check_name(start.pipeline.key, "key")
             self.queue_key = (start.app, name)
+        if name := start.delayed_queue_name:
+            self.second_queue_key = (start.app, name)
 
     def choose_runs(self, queue: AdmissionQueue) -> None:
         self.run_ids = list(filter(None, [starts.likely_to_meet(self._start, queue)]))

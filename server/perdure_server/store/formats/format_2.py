@@ -30,7 +30,16 @@ RUN = (
 
 ADMISSION = ("slots", "is_replaced", "has_definition", "inherited_signals", "needs_successor", "successor")
 WINDOW = ("keeps_all", "start_count", "is_full", "chunk_count", "chunk_size", "json_size", "hints_size")
-ENTITY_CALL = ("method", "deletes", "has_begun", "state_size", "claim", "new_state_size", "new_idle_ttl")
+ENTITY_CALL = (
+    "method",
+    "deletes",
+    "has_begun",
+    "state_size",
+    "claim",
+    "new_state_size",
+    "new_idle_ttl",
+    "method_exists",
+)
 STAGE = (
     "created_at", "input_size", "waits_for", "in_sequence", "run_if_failed", "continue_on_failure",
     "in_workflow", "fingerprint", "failing", "follows_failure", "began_at", "ended_at", "outcome_changed_in",

@@ -18,7 +18,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from perdure._shared import limits
-from perdure_server.core.changes import Changes, Inheritance
+from perdure_server.core.changes import Changes, Inheritance, Transfer
 from perdure_server.core.payloads import PayloadKey
 from perdure_server.store import bulk, tables
 
@@ -105,26 +105,24 @@ class _MaskRows:
         self._have_none = sources - have_some
 
     def inherit(self, inheritance: Inheritance, find: FindSecrets) -> None:
-        heir, source = inheritance[:2]
+        heir, source, given, transfer = inheritance
         if heir == source or (source in self._have_none and source not in self.new):
             return
 
-        is_searched = inheritance.is_to_state or (inheritance.given and self._exceeds(heir, _FEW))
-        secrets = (
-            self._secrets_within(source, _SEARCHED) if is_searched or inheritance.is_from_state else None
-        )
-        if secrets is None:
+        is_narrowed = transfer is Transfer.BETWEEN_RUNS and bool(given) and self._exceeds(heir, _FEW)
+        must_read = is_narrowed or transfer is not Transfer.BETWEEN_RUNS
+        if not must_read or (secrets := self._secrets_within(source, _SEARCHED)) is None:
             self._pass_on(heir, source)
             return
 
-        # A state's secrets are among those of its call. To save searches, a few that it lacks may gather.
-        if is_searched and not (inheritance.is_to_state and _SPARE_IN_STATE.holds(secrets)):
-            found = find([secret.decode() for secret, _ in secrets.values()], inheritance.given)
-            secrets = {digest: row for digest, row in secrets.items() if row[0].decode() in found}
-        if inheritance.is_to_state:
-            former = self._rows(heir, None)
-            self.dropped[heir] |= former
+        if transfer is Transfer.TO_STATE:
+            self.dropped[heir] |= self._rows(heir, None)
             self.new[heir] = {}
+            # A state's secrets are among those of its call. To save searches, a few that it lacks may gather.
+            is_narrowed = not _SPARE_IN_STATE.holds(secrets)
+        if is_narrowed:
+            found = find([secret.decode() for secret, _ in secrets.values()], given)
+            secrets = {digest: row for digest, row in secrets.items() if row[0].decode() in found}
         for digest, row in secrets.items():
             self._add(heir, digest, row)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from perdure_server.core.model.admission import limiter_of, queue_of_limiter
+from perdure_server.core.model.admission import OF_KEY, limiter_of, queue_of_limiter
 from perdure_server.core.policies.rules import limiters_of, split_limiter
 from perdure_server.store import tables
 from perdure_server.store.queries import run_reads
@@ -23,7 +23,7 @@ _run, _queue = tables.runs.c, tables.admission_queues.c
 
 # The names of all the queues of keys sort before those of policies. These are exclusive bounds on each range.
 _POLICIES_BEGIN = queue_of_limiter("")
-_RANGES = {"key": ("", _POLICIES_BEGIN), "policy": (_POLICIES_BEGIN, "~")}
+_RANGES = {"key": (OF_KEY, _POLICIES_BEGIN), "policy": (_POLICIES_BEGIN, "~")}
 
 
 def _queues_query() -> sa.Select[*tuple[Any, ...]]:

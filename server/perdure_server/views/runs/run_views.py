@@ -1,17 +1,14 @@
 """Serves GetRun and GetCurrentRun, and builds the run summaries that other views include."""
 
 from perdure._shared import limits, validation
-from perdure._shared.enums import RunStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.attempts import failures
-from perdure_server.core.coordination import starts
-from perdure_server.core.model.admission import queue_of_key
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload
 from perdure_server.masking.masker import REDACTED_JSON, Masker
-from perdure_server.store.queries import coordination, payload_reads, run_reads
+from perdure_server.store.queries import payload_reads, run_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.replies import timestamp
@@ -21,7 +18,6 @@ from perdure_server.views.waiting import turns, waiting_on
 # A page has a limit on stages as well as on bytes. A small stage takes several times its encoded size in
 # memory, and building a page occupies a reader thread.
 _STAGES_PER_PAGE = 5_000
-_WAITING_CHECKED = 20
 
 
 def get_run(reader: ViewReader, request: wire.GetRunRequest) -> wire.GetRunResponse:
@@ -113,29 +109,3 @@ def _whole_error(reader: ViewReader, run: Run, stage: Stage) -> bytes | None:
         return stage.error
     key = (run.id, stage.position, Payload.ERROR.value)
     return failures.from_payload(payload_reads.payloads(reader.connection, [key])[key]).SerializeToString()
-
-
-def get_current_run(reader: ViewReader, request: wire.GetCurrentRunRequest) -> wire.GetCurrentRunResponse:
-    validation.check_name(request.name, "name")
-    validation.check_name(request.key, "key")
-    key = (reader.app, queue_of_key(request.name, request.key))
-    for queue in coordination.queues(reader.connection, [key]):
-        # An ended run stays in its queue until its follow-up, which may be a moment later.
-        holder = next(iter(reader.runs([queue.holder or ""])), None)
-        if holder and holder.status.is_terminal and holder.admission and holder.admission.successor:
-            holder = next(iter(reader.runs([holder.admission.successor])), None)
-        candidates = [holder] if holder else []
-        if holder is None or holder.status.is_terminal or starts.is_on_its_way_out(holder, queue):
-            following = coordination.waiting_after(
-                reader.connection, key, queue.replaced_to, _WAITING_CHECKED
-            )
-            waiting = reader.runs(each for _, each in following)
-            candidates[:0] = sorted(
-                (run for run in waiting if run.status is not RunStatus.CANCELLING),
-                key=lambda run: run.ticket or 0,
-            )
-            candidates += waiting
-        for run in candidates:
-            if not run.status.is_terminal:
-                return wire.GetCurrentRunResponse(run_id=run.id)
-    return wire.GetCurrentRunResponse()

@@ -1,15 +1,20 @@
 """Says what a run that waits for its turn is waiting for."""
 
 from perdure._shared.enums import RunStatus
-from perdure_server.core.model.admission import AdmissionQueue, limiter_of
+from perdure_server.core.model.admission import AdmissionQueue, is_of_delayed, limiter_of
 from perdure_server.core.model.kind import Formatter
 from perdure_server.core.model.run import Run
 from perdure_server.core.policies.rules import split_limiter
 from perdure_server.store.queries import coordination
 from perdure_server.views.reader import ViewReader
+from perdure_server.views.waiting import policy_deadlocks
 from perdure_server.wording import counted
 
 _AHEAD_COUNTED = 100
+_DEADLOCK = (
+    "; this is a deadlock, since each of those open runs waits for a run that the policy holds back, so raise its "
+    "open_runs or narrow what it matches"
+)
 
 
 def why_waiting(reader: ViewReader, run: Run, formatter: Formatter) -> str:
@@ -24,6 +29,8 @@ def why_waiting(reader: ViewReader, run: Run, formatter: Formatter) -> str:
     if queue := _queue_of(reader, run):
         reasons.append(
             f"waiting for its turn: {_what_holds(reader, run, queue, formatter)}{_ahead(reader, run)}"
+            + _DEADLOCK
+            * (limiter_of(queue.name) is not None and policy_deadlocks.is_deadlocked(reader, queue))
         )
     return "; it is also ".join(reasons) or "it is the run's turn, and it is about to begin"
 
@@ -35,7 +42,7 @@ def waiting_behind(reader: ViewReader, run: Run) -> str | None:
 
 
 def _queue_of(reader: ViewReader, run: Run) -> AdmissionQueue | None:
-    if run.queue is None or run.status.is_terminal:
+    if run.queue is None or is_of_delayed(run.queue) or run.status.is_terminal:
         return None
     return next(iter(coordination.queues(reader.connection, [(run.app, run.queue)])), None)
 

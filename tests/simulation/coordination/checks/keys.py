@@ -3,6 +3,7 @@
 from collections import Counter
 
 from perdure.v1.pipeline_pb2 import IF_OPEN_FAIL, IF_OPEN_QUEUE, IF_OPEN_REPLACE, IF_OPEN_USE
+from perdure_server.core.model.admission import is_of_delayed
 from perdure_server.engine.commands.control_commands import Cancel
 from perdure_server.engine.commands.run_commands import Start
 from tests.simulation.coordination.checks.change import is_in_key_queue, is_under_way
@@ -74,8 +75,8 @@ class Keys:
             for run in change.stored.runs.values()
             if (run.name, run.key) == key and run.id != reply.run_id
         ]
-        # These runs were in the key's queue all through the commit.
-        present = [run for run in others if is_in_key_queue(run) and is_in_key_queue(change.before(run.id))]
+        # These runs were in the key's queues all through the commit.
+        present = [run for run in others if _is_present(run) and _is_present(change.before(run.id))]
         if reply.existed:
             require(if_open == IF_OPEN_USE, "a start used a run unasked:", reply.run_id)
             run, former = change.stored.runs[reply.run_id], change.before(reply.run_id)
@@ -99,7 +100,8 @@ class Keys:
             if run.status.is_terminal or run.status in _STOPPED or run.id in change.rewound:
                 self._doomed.remove(run.id)
             else:
-                is_pending = run.admission.is_replaced or change.stored.queues[run.key_queue].is_due
+                queue = change.stored.queues[run.queue if _is_delayed(run) else run.key_queue]
+                is_pending = run.admission.is_replaced or queue.is_due
                 require(is_pending, "a replaced run is not being cancelled:", run.id)
 
         for run in change.commit.runs.values():
@@ -107,6 +109,14 @@ class Keys:
             if run.name in ("job", "reader") and run.status in _STOPPED and not was_stopped:
                 was_asked = any(isinstance(each, Cancel) for each in change.applied[run.id])
                 require(was_asked or run.id in self._replaced, "a run was cancelled unasked:", run.id)
+
+
+def _is_delayed(run):
+    return run is not None and not run.status.is_terminal and is_of_delayed(run.queue or "")
+
+
+def _is_present(run):
+    return is_in_key_queue(run) or _is_delayed(run)
 
 
 def _is_earlier(one, other):

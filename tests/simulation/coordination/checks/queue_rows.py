@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from perdure_server.core.kinds.run_request import RunRequestKind
-from perdure_server.core.model.admission import limiter_of
+from perdure_server.core.model.admission import is_of_delayed, limiter_of
 from tests.simulation.timeline import require
 
 
@@ -40,7 +40,9 @@ def _check_queue(queue, holders, tickets):
     require((queue.held, queue.waiting) == counts, "a queue miscounts its runs:", queue, counts)
     is_ordered = len(set(tickets)) == len(tickets) and max(tickets, default=0) <= queue.last_ticket
     require(is_ordered, "a queue's tickets give no order:", queue, tickets)
-    if limiter_of(queue.name) is None:
+    if is_of_delayed(queue.name):
+        require(not holders, "a queue of delayed runs has given a slot:", queue)
+    elif limiter_of(queue.name) is None:
         require(holders == [queue.holder] * bool(queue.holder), "a key has another holder:", queue, holders)
         require(holders or queue.is_due, "a key is free, and nothing will pass it on:", queue)
 
