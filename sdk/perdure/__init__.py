@@ -18,6 +18,7 @@ from perdure._client.keys import KeyView, NewKey
 from perdure._client.policies import Breaker, Policy, PolicyView, Rate
 from perdure._client.run import AsyncRun, Run
 from perdure._client.schedules import ScheduleView, TickView
+from perdure._client.streams import Chunk
 from perdure._client.views import (
     AttemptView,
     DecisionView,
@@ -30,6 +31,7 @@ from perdure._client.views import (
     StageView,
     WorkerView,
 )
+from perdure._client.webhooks import DeliveryView, Webhook, WebhookView
 from perdure._context.cancellation import CancellationToken
 from perdure._context.context import Context
 from perdure._definitions.handler import Handler
@@ -40,6 +42,7 @@ from perdure._local.embedded import embedded
 from perdure._shared.enums import (
     AttemptOutcome,
     CancelReason,
+    DeliveryOutcome,
     Disposition,
     ErrorCode,
     Role,
@@ -78,11 +81,14 @@ __all__ = [
     "Breaker",
     "CancelReason",
     "CancellationToken",
+    "Chunk",
     "Client",
     "Conflict",
     "Context",
     "Debounce",
     "DecisionView",
+    "DeliveryOutcome",
+    "DeliveryView",
     "Disposition",
     "Entity",
     "ErrorCode",
@@ -121,6 +127,8 @@ __all__ = [
     "TickView",
     "Unauthorized",
     "Unavailable",
+    "Webhook",
+    "WebhookView",
     "Worker",
     "WorkerView",
     "WorkflowEntity",

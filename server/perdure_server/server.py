@@ -20,7 +20,8 @@ from perdure_server.engine.engine import Engine
 from perdure_server.engine.writer import Writer
 from perdure_server.rpc import listening
 from perdure_server.rpc.backend import Backend
-from perdure_server.rpc.listening import Protection
+from perdure_server.rpc.calls import Calls
+from perdure_server.rpc.listening import Protection as Protection
 from perdure_server.rpc.routing import Router
 from perdure_server.rpc.worker_registry import WorkerRegistry
 from perdure_server.store.database import Database
@@ -41,6 +42,8 @@ class Settings:
     http: str | None = None
     # Whether to fail if the `http` port is taken. If False, the server runs without HTTP instead.
     needs_http: bool = False
+    # If True, the `http` port is opened only once an address on it is asked for, which keeps tests quick.
+    is_http_lazy: bool = False
     retention: float | None = None
     protection: Protection = field(default_factory=Protection)
     # If True, only the process that the server is embedded in may call the server.
@@ -74,20 +77,22 @@ async def serving(
         engine = Engine(database, settings.lease_seconds, Random())
         writer = make_writer(engine, database)
         stack.push_async_callback(writer.stop, _WRITER_GRACE_SECONDS)
-        backend = Backend(database, writer, WorkerRegistry(secrets.token_hex(8), settings.lease_seconds))
+        workers = WorkerRegistry(secrets.token_hex(8), settings.lease_seconds)
+        backend = Backend(database, writer, workers, lambda: http.public_url())
         stack.callback(backend.close)
+        calls = Calls(backend)
 
         has_keys = await backend.keyring.needs_key()
         secret = secrets.token_hex(32) if settings.private else None
-        server, router = grpc.aio.server(options=SERVER_OPTIONS), Router(backend, secret)
+        server, router = grpc.aio.server(options=SERVER_OPTIONS), Router(backend, calls, secret)
         address = listening.bind(server, settings.listen, settings.protection, has_keys=has_keys)
         router.register(server)
         if secret is not None:
             stack.enter_context(private_servers.known(address, secret))
 
-        http_address = None
-        if settings.http:
-            http_address = await _serve_http(stack, settings, engine, backend, has_keys=has_keys)
+        http = await stack.enter_async_context(_HttpPort(settings, engine, backend, calls))
+        if settings.http and not settings.is_http_lazy:
+            await http.open()
         _start_maintenance(stack, settings, engine, backend)
 
         await server.start()
@@ -96,38 +101,54 @@ async def serving(
         stack.callback(router.close)
 
         log.info("listening on %s, with the database %s", address, database.name)
-        yield Addresses(address, http_address)
+        yield Addresses(address, http.address)
 
 
-async def _serve_http(
-    stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend, *, has_keys: bool
-) -> str | None:
-    """Start the dashboard, health and metrics. Return their address, or None if the server runs without them."""
-    # Imported here, so that an embedded server starts without the web libraries.
-    from perdure_server.web import metrics, site
+class _HttpPort(AsyncExitStack):
+    """Serves the HTTP API, the dashboard, health and metrics."""
 
-    try:
-        listener = stack.enter_context(
-            listening.listen(settings.http or "", settings.protection, has_keys=has_keys)
+    def __init__(self, settings: Settings, engine: Engine, backend: Backend, calls: Calls) -> None:
+        super().__init__()
+        self._settings, self._engine, self._backend, self._calls = settings, engine, backend, calls
+        # None unless the port is open.
+        self.address: str | None = None
+        self._scheme = "http" if settings.protection.certificate is None else "https"
+
+    async def public_url(self) -> str:
+        """Return the address at which others reach the port, or "" if that is not known."""
+        if self._settings.is_http_lazy and self.address is None:
+            await self.open()
+        if given := self._settings.protection.public_url:
+            return given.rstrip("/")
+        if self.address is None or self._settings.protection.behind_tls_proxy:
+            return ""
+        return "" if self.address.startswith(("0.0.0.0:", "[::]:")) else f"{self._scheme}://{self.address}"
+
+    async def open(self) -> None:
+        # Imported here, so that an embedded server starts without the web libraries.
+        from perdure_server.web import metrics, site
+
+        settings, protection = self._settings, self._settings.protection
+        try:
+            listener = listening.listen(
+                settings.http or "", protection, has_keys=self._backend.keyring.has_had_keys
+            )
+        except Unavailable as error:
+            if settings.needs_http:
+                raise
+            log.warning(
+                "%s; going on without the dashboard, health and metrics (choose a port with --http)", error
+            )
+            return
+
+        self.address = listening.address_of(self.enter_context(listener))
+        server_metrics = metrics.Metrics()
+        self._engine.observers.append(server_metrics.observe)
+        served = site.Site(
+            self._backend, self._calls, server_metrics, protection, is_private=settings.private
         )
-    except Unavailable as error:
-        if settings.needs_http:
-            raise
-        log.warning(
-            "%s; going on without the dashboard, health and metrics (choose a port with --http)", error
-        )
-        return None
-
-    server_metrics = metrics.Metrics()
-    engine.observers.append(server_metrics.observe)
-    await stack.enter_async_context(
-        site.serving(site.Site(backend, server_metrics, settings.protection), listener, settings.protection)
-    )
-
-    address = listening.address_of(listener)
-    scheme = "http" if settings.protection.certificate is None else "https"
-    log.info("the dashboard, health and metrics are at %s://%s", scheme, address)
-    return address
+        await self.enter_async_context(site.serving(served, listener, protection))
+        log.info("the dashboard, health and metrics are at %s://%s", self._scheme, self.address)
 
 
 def _start_maintenance(stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend) -> None:

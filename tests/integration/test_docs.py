@@ -15,7 +15,7 @@ from typer.main import get_command
 
 import perdure
 import perdure.testing
-from lib.processes import Process, free_port
+from lib.processes import Process, Server, Worker, free_port
 from perdure_server.cli import cli
 
 ROOT = Path(__file__).parents[2]
@@ -174,3 +174,20 @@ def test_the_tutorials_commands_print_what_it_shows(tutorial_folder):
             elif kind == "console":
                 for command, shown in re.findall(r"^\$ (.*)\n([^$]*)", block, re.MULTILINE):
                     expect(command, shown, env=env, cwd=tutorial_folder)
+
+
+@pytest.mark.skipif(not (shutil.which("curl") and shutil.which("jq")), reason="curl or jq is not installed")
+def test_the_curl_commands_print_what_they_say(tmp_path):
+    page = DOCS / "http.md"
+    (tmp_path / "shop.py").write_text(blocks_of(page, "python")[0])
+    script = "".join(blocks_of(page, "sh"))
+
+    with (
+        Server(f"sqlite:///{tmp_path}/perdure.db") as server,
+        Worker("shop:app", server.address, cwd=tmp_path),
+    ):
+        # curl ends no body with a line break, so one is added wherever the page shows output.
+        commands = re.sub("# prints: .*", "echo", script.replace("http://127.0.0.1:7421", server.url))
+        with Process("bash", "-euo", "pipefail", "-c", commands, env={"no_proxy": "*"}) as shell:
+            assert shell.wait() == 0, shell.output
+            assert list(filter(None, shell.output.splitlines())) == re.findall("# prints: (.*)", script)

@@ -139,7 +139,7 @@ class Things:
         task = self._lease("ended")
         result = {
             "success": {"output_json": f'"{PRIVATE} {SECRET}"'},
-            "notes": {"logs": [{"message": PRIVATE}]},
+            "notes": {"logs": [{"message": PRIVATE}], "chunks": [{"value_json": f'"{PRIVATE} {SECRET}"'}]},
         }
         self.owner("ReportResults", results=[{"lease_token": task.lease_token, **result}])
         return task.run_id
@@ -187,6 +187,14 @@ class Things:
     def policy(self):
         self.owner("PutPolicy", policy={"name": self.name, "handler": PRIVATE, "concurrency": 1})
         return self.name
+
+    @cached_property
+    def webhook(self):
+        self.owner("PutWebhook", webhook=self.webhook_fields(PRIVATE))
+        return self.name
+
+    def webhook_fields(self, start):
+        return {"name": self.name, "verify": "SIGNATURE_SCHEME_HMAC", "secret": SECRET, "start": start}
 
     @cached_property
     def key_id(self):
@@ -261,6 +269,13 @@ _REQUESTS = {
     "GetServerInfo": lambda has: {},
     "WriteLog": lambda has: {"message": "hello", "labels": has.used_log},
     "ListLogs": lambda has: {"run_id": has.ended_run},
+    "ReadStream": lambda has: {"run_id": has.ended_run, "masked": True},
+    "ListStreams": lambda has: {"run_id": has.ended_run},
+    "SignUrl": lambda has: {"run_id": has.open_run, "stream": "output"},
+    "PutWebhook": lambda has: {"webhook": has.webhook_fields("unserved")},
+    "ListWebhooks": lambda has: has.webhook and {},
+    "ListDeliveries": lambda has: {"name": has.webhook},
+    "DeleteWebhook": lambda has: {"name": has.webhook},
     "GetSchedule": lambda has: {"name": has.schedule, "upcoming": 2},
     "ListSchedules": lambda has: {},
     "ListTicks": lambda has: {"name": has.schedule},

@@ -1,7 +1,9 @@
 """An OpenAI-compatible server on loopback, which answers by a script and keeps the requests."""
 
 import json
+import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
@@ -23,6 +25,10 @@ class CutOff(list):
     """A reply of tool calls that was cut off because the model ran out of tokens."""
 
 
+class Broken(str):
+    """A text after which the provider drops the connection, before its stream has ended."""
+
+
 class Call(NamedTuple):
     tool: str
     # A string is sent unchanged, even if it is not JSON. Any other value is sent as JSON.
@@ -41,6 +47,11 @@ class Provider(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script = []
         self.requests = []
+        self.model_name = "scripted"
+        # What to do with a request to stream: "stream", "ignore" or "refuse".
+        self.streaming = "stream"
+        # Called with each word of a streamed text, before the word is sent.
+        self.before_word = lambda _: None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     @property
@@ -68,8 +79,36 @@ class _Completions(BaseHTTPRequestHandler):
         if isinstance(reply, Refusal):
             headers = {"Retry-After": reply.retry_after} if reply.retry_after else {}
             self._send(reply.status, {"error": {"message": reply.message, "code": reply.code}}, headers)
+        elif request.get("stream") and self.server.streaming == "refuse":
+            self._send(400, {"error": {"message": "this model cannot stream"}}, {})
+        elif request.get("stream") and self.server.streaming == "stream":
+            self._stream(
+                _completion(reply, number, self.server.model_name), is_broken=isinstance(reply, Broken)
+            )
         else:
-            self._send(200, _completion(reply, number), {})
+            self._send(200, _completion(reply, number, self.server.model_name), {})
+
+    def _stream(self, completion, *, is_broken):
+        (choice,), usage = completion.pop("choices"), completion.pop("usage")
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+
+        def send(delta, finish_reason=None, **fields):
+            choices = [{"index": 0, "delta": delta, "finish_reason": finish_reason}]
+            event = completion | {"object": "chat.completion.chunk", "choices": choices, **fields}
+            self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+
+        with suppress(ConnectionError):
+            send({"role": "assistant"})
+            for word in re.findall(r"\s*\S+|\s+", choice["message"]["content"] or ""):
+                self.server.before_word(word)
+                send({"content": word})
+            for index, call in enumerate(choice["message"].get("tool_calls", ())):
+                send({"tool_calls": [{"index": index, **call}]})
+            if not is_broken:
+                send({}, choice["finish_reason"], usage=usage)
+                self.wfile.write(b"data: [DONE]\n\n")
 
     def _send(self, status, body, headers):
         self.send_response(status)
@@ -95,7 +134,7 @@ def _fault_in(messages):
     return None
 
 
-def _completion(reply, number):
+def _completion(reply, number, model_name):
     message = {"role": "assistant", "content": reply if isinstance(reply, str) else None}
     if not isinstance(reply, str):
         message["tool_calls"] = [
@@ -114,7 +153,7 @@ def _completion(reply, number):
         "id": f"completion-{number}",
         "object": "chat.completion",
         "created": 1_900_000_000,
-        "model": "scripted",
+        "model": model_name,
         "choices": [
             {
                 "index": 0,

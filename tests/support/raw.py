@@ -15,6 +15,7 @@ from perdure.v1 import (
     log_service_pb2_grpc,
     run_service_pb2,
     run_service_pb2_grpc,
+    stream_service_pb2_grpc,
     worker_service_pb2_grpc,
 )
 from perdure.v1 import worker_service_pb2 as wire
@@ -43,6 +44,7 @@ class Raw:
         self.runs = run_service_pb2_grpc.RunServiceStub(self.channel)
         self.entities = entity_service_pb2_grpc.EntityServiceStub(self.channel)
         self.logs = log_service_pb2_grpc.LogServiceStub(self.channel)
+        self.streams = stream_service_pb2_grpc.StreamServiceStub(self.channel)
 
     def close(self):
         self.channel.close()

@@ -691,8 +691,8 @@ func (x *StageOutput) GetOutputJson() string {
 	return ""
 }
 
-// Heartbeat data: the log lines, progress and new secrets that a running handler produces. The server
-// keeps them however the attempt ends.
+// Heartbeat data: the log lines, progress, chunks and new secrets that a running handler produces. The
+// server keeps them however the attempt ends, except that it withdraws some chunks if the stage runs again.
 type Notes struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The server keeps 10,000 lines for an attempt, of 16 KiB each. It cuts the rest, and marks the cut.
@@ -703,7 +703,16 @@ type Notes struct {
 	// Values that the handler has made secret. Send each one no later than any text that may contain it.
 	// Views mask these values from then on, also where they are JSON-escaped or were truncated by the
 	// server. This field does not add them to the run's context; `ContextPatch` does that.
-	SecretsJson   []string `protobuf:"bytes,3,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty"`
+	SecretsJson []string `protobuf:"bytes,3,rep,name=secrets_json,json=secretsJson,proto3" json:"secrets_json,omitempty"`
+	// The chunks that the handler has emitted, in order. Send them no later than the result. If the stage runs
+	// again, the server withdraws the chunks that came after its last `progress_json`. So send progress no earlier
+	// than the chunks that were emitted before it, and in an earlier `Notes` than the chunks emitted after it.
+	// An attempt may emit 1,000,000 chunks, and 256 MiB in all. An invalid chunk fails the attempt.
+	Chunks []*NewChunk `protobuf:"bytes,4,rep,name=chunks,proto3" json:"chunks,omitempty"`
+	// How many chunks the attempt has sent in earlier `Notes`. Set it with `chunks` and with `progress_json`, and
+	// in the result if it is above 0. The server then stores chunks that are sent twice only once, and treats the
+	// lease as lost if any are missing, as after a restore of its database.
+	ChunksBefore  *int32 `protobuf:"varint,5,opt,name=chunks_before,json=chunksBefore,proto3,oneof" json:"chunks_before,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -759,6 +768,84 @@ func (x *Notes) GetSecretsJson() []string {
 	return nil
 }
 
+func (x *Notes) GetChunks() []*NewChunk {
+	if x != nil {
+		return x.Chunks
+	}
+	return nil
+}
+
+func (x *Notes) GetChunksBefore() int32 {
+	if x != nil && x.ChunksBefore != nil {
+		return *x.ChunksBefore
+	}
+	return 0
+}
+
+// A value for one of the run's streams. See StreamService.
+type NewChunk struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The stream's name. Default "output".
+	Stream string `protobuf:"bytes,1,opt,name=stream,proto3" json:"stream,omitempty"`
+	// At most 256 KiB.
+	ValueJson string `protobuf:"bytes,2,opt,name=value_json,json=valueJson,proto3" json:"value_json,omitempty"`
+	// In a workflow's turn: the number of the history entry on which the code emitted the chunk.
+	Entry         int32 `protobuf:"varint,3,opt,name=entry,proto3" json:"entry,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *NewChunk) Reset() {
+	*x = NewChunk{}
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *NewChunk) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*NewChunk) ProtoMessage() {}
+
+func (x *NewChunk) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use NewChunk.ProtoReflect.Descriptor instead.
+func (*NewChunk) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *NewChunk) GetStream() string {
+	if x != nil {
+		return x.Stream
+	}
+	return ""
+}
+
+func (x *NewChunk) GetValueJson() string {
+	if x != nil {
+		return x.ValueJson
+	}
+	return ""
+}
+
+func (x *NewChunk) GetEntry() int32 {
+	if x != nil {
+		return x.Entry
+	}
+	return 0
+}
+
 // A line that a handler logged.
 type LogLine struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -775,7 +862,7 @@ type LogLine struct {
 
 func (x *LogLine) Reset() {
 	*x = LogLine{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[6]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -787,7 +874,7 @@ func (x *LogLine) String() string {
 func (*LogLine) ProtoMessage() {}
 
 func (x *LogLine) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[6]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -800,7 +887,7 @@ func (x *LogLine) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogLine.ProtoReflect.Descriptor instead.
 func (*LogLine) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{6}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *LogLine) GetMessage() string {
@@ -847,7 +934,7 @@ type HeartbeatRequest struct {
 
 func (x *HeartbeatRequest) Reset() {
 	*x = HeartbeatRequest{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[7]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -859,7 +946,7 @@ func (x *HeartbeatRequest) String() string {
 func (*HeartbeatRequest) ProtoMessage() {}
 
 func (x *HeartbeatRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[7]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -872,7 +959,7 @@ func (x *HeartbeatRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HeartbeatRequest.ProtoReflect.Descriptor instead.
 func (*HeartbeatRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{7}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *HeartbeatRequest) GetLeases() []*Renewal {
@@ -900,7 +987,7 @@ type Renewal struct {
 
 func (x *Renewal) Reset() {
 	*x = Renewal{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[8]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -912,7 +999,7 @@ func (x *Renewal) String() string {
 func (*Renewal) ProtoMessage() {}
 
 func (x *Renewal) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[8]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -925,7 +1012,7 @@ func (x *Renewal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renewal.ProtoReflect.Descriptor instead.
 func (*Renewal) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{8}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Renewal) GetLeaseToken() string {
@@ -953,7 +1040,7 @@ type HeartbeatResponse struct {
 
 func (x *HeartbeatResponse) Reset() {
 	*x = HeartbeatResponse{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[9]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -965,7 +1052,7 @@ func (x *HeartbeatResponse) String() string {
 func (*HeartbeatResponse) ProtoMessage() {}
 
 func (x *HeartbeatResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[9]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -978,7 +1065,7 @@ func (x *HeartbeatResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HeartbeatResponse.ProtoReflect.Descriptor instead.
 func (*HeartbeatResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{9}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *HeartbeatResponse) GetLeases() []*LeaseState {
@@ -1007,7 +1094,7 @@ type LeaseState struct {
 
 func (x *LeaseState) Reset() {
 	*x = LeaseState{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[10]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1019,7 +1106,7 @@ func (x *LeaseState) String() string {
 func (*LeaseState) ProtoMessage() {}
 
 func (x *LeaseState) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[10]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1032,7 +1119,7 @@ func (x *LeaseState) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaseState.ProtoReflect.Descriptor instead.
 func (*LeaseState) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{10}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *LeaseState) GetHeld() bool {
@@ -1071,7 +1158,7 @@ type ReportResultsRequest struct {
 
 func (x *ReportResultsRequest) Reset() {
 	*x = ReportResultsRequest{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[11]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1083,7 +1170,7 @@ func (x *ReportResultsRequest) String() string {
 func (*ReportResultsRequest) ProtoMessage() {}
 
 func (x *ReportResultsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[11]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1096,7 +1183,7 @@ func (x *ReportResultsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResultsRequest.ProtoReflect.Descriptor instead.
 func (*ReportResultsRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{11}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ReportResultsRequest) GetResults() []*Result {
@@ -1128,7 +1215,7 @@ type Result struct {
 	// with a failure that will be retried. Leave the patch out if the handler crashed rather than chose
 	// to fail.
 	Patch *ContextPatch `protobuf:"bytes,5,opt,name=patch,proto3" json:"patch,omitempty"`
-	// The log lines, progress and new secrets that no Heartbeat has delivered yet.
+	// The log lines, progress, chunks and new secrets that no Heartbeat has delivered yet.
 	Notes *Notes `protobuf:"bytes,6,opt,name=notes,proto3" json:"notes,omitempty"`
 	// A step that the worker began in this turn. The server stores it first, as a stage with one attempt.
 	// With no `outcome`, the turn then ends. With `turn`, the worker has fed the step's output to the code
@@ -1150,7 +1237,7 @@ type Result struct {
 
 func (x *Result) Reset() {
 	*x = Result{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[12]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1162,7 +1249,7 @@ func (x *Result) String() string {
 func (*Result) ProtoMessage() {}
 
 func (x *Result) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[12]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1175,7 +1262,7 @@ func (x *Result) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Result.ProtoReflect.Descriptor instead.
 func (*Result) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{12}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Result) GetLeaseToken() string {
@@ -1312,7 +1399,7 @@ type EarlyResult struct {
 
 func (x *EarlyResult) Reset() {
 	*x = EarlyResult{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[13]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1324,7 +1411,7 @@ func (x *EarlyResult) String() string {
 func (*EarlyResult) ProtoMessage() {}
 
 func (x *EarlyResult) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[13]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1337,7 +1424,7 @@ func (x *EarlyResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EarlyResult.ProtoReflect.Descriptor instead.
 func (*EarlyResult) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{13}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *EarlyResult) GetRunId() string {
@@ -1392,7 +1479,7 @@ type LocalStep struct {
 
 func (x *LocalStep) Reset() {
 	*x = LocalStep{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[14]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1404,7 +1491,7 @@ func (x *LocalStep) String() string {
 func (*LocalStep) ProtoMessage() {}
 
 func (x *LocalStep) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[14]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1417,7 +1504,7 @@ func (x *LocalStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalStep.ProtoReflect.Descriptor instead.
 func (*LocalStep) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{14}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *LocalStep) GetStep() *NewStep {
@@ -1504,7 +1591,7 @@ type Success struct {
 
 func (x *Success) Reset() {
 	*x = Success{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[15]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1516,7 +1603,7 @@ func (x *Success) String() string {
 func (*Success) ProtoMessage() {}
 
 func (x *Success) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[15]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1529,7 +1616,7 @@ func (x *Success) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Success.ProtoReflect.Descriptor instead.
 func (*Success) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{15}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Success) GetOutputJson() string {
@@ -1590,7 +1677,7 @@ type Failure struct {
 
 func (x *Failure) Reset() {
 	*x = Failure{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[16]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1602,7 +1689,7 @@ func (x *Failure) String() string {
 func (*Failure) ProtoMessage() {}
 
 func (x *Failure) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[16]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1615,7 +1702,7 @@ func (x *Failure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failure.ProtoReflect.Descriptor instead.
 func (*Failure) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{16}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Failure) GetCode() string {
@@ -1725,14 +1812,16 @@ type TurnResult struct {
 	Labels        map[string]string `protobuf:"bytes,22,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	DeletedLabels []string          `protobuf:"bytes,23,rep,name=deleted_labels,json=deletedLabels,proto3" json:"deleted_labels,omitempty"`
 	// Set with `output_json` if the workflow is a call of an entity.
-	Entity        *EntityUpdate `protobuf:"bytes,24,opt,name=entity,proto3" json:"entity,omitempty"`
+	Entity *EntityUpdate `protobuf:"bytes,24,opt,name=entity,proto3" json:"entity,omitempty"`
+	// The chunks that the code has emitted on entries that no accepted turn had seen.
+	Chunks        []*NewChunk `protobuf:"bytes,25,rep,name=chunks,proto3" json:"chunks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *TurnResult) Reset() {
 	*x = TurnResult{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1744,7 +1833,7 @@ func (x *TurnResult) String() string {
 func (*TurnResult) ProtoMessage() {}
 
 func (x *TurnResult) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[17]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1757,7 +1846,7 @@ func (x *TurnResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TurnResult.ProtoReflect.Descriptor instead.
 func (*TurnResult) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{17}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *TurnResult) GetConsumed() int32 {
@@ -1945,6 +2034,13 @@ func (x *TurnResult) GetEntity() *EntityUpdate {
 	return nil
 }
 
+func (x *TurnResult) GetChunks() []*NewChunk {
+	if x != nil {
+		return x.Chunks
+	}
+	return nil
+}
+
 type isTurnResult_End interface {
 	isTurnResult_End()
 }
@@ -2002,7 +2098,7 @@ type CallAnswer struct {
 
 func (x *CallAnswer) Reset() {
 	*x = CallAnswer{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2014,7 +2110,7 @@ func (x *CallAnswer) String() string {
 func (*CallAnswer) ProtoMessage() {}
 
 func (x *CallAnswer) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[18]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2027,7 +2123,7 @@ func (x *CallAnswer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CallAnswer.ProtoReflect.Descriptor instead.
 func (*CallAnswer) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{18}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *CallAnswer) GetStep() int32 {
@@ -2095,7 +2191,7 @@ type Released struct {
 
 func (x *Released) Reset() {
 	*x = Released{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2107,7 +2203,7 @@ func (x *Released) String() string {
 func (*Released) ProtoMessage() {}
 
 func (x *Released) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[19]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2120,7 +2216,7 @@ func (x *Released) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Released.ProtoReflect.Descriptor instead.
 func (*Released) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{19}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{20}
 }
 
 // Changes to a run's context. Send only the keys that the handler changed, because an unchanged key
@@ -2142,7 +2238,7 @@ type ContextPatch struct {
 
 func (x *ContextPatch) Reset() {
 	*x = ContextPatch{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2154,7 +2250,7 @@ func (x *ContextPatch) String() string {
 func (*ContextPatch) ProtoMessage() {}
 
 func (x *ContextPatch) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[20]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2167,7 +2263,7 @@ func (x *ContextPatch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContextPatch.ProtoReflect.Descriptor instead.
 func (*ContextPatch) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{20}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ContextPatch) GetValuesJson() map[string]string {
@@ -2212,7 +2308,7 @@ type ReportResultsResponse struct {
 
 func (x *ReportResultsResponse) Reset() {
 	*x = ReportResultsResponse{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2224,7 +2320,7 @@ func (x *ReportResultsResponse) String() string {
 func (*ReportResultsResponse) ProtoMessage() {}
 
 func (x *ReportResultsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[21]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2237,7 +2333,7 @@ func (x *ReportResultsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResultsResponse.ProtoReflect.Descriptor instead.
 func (*ReportResultsResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{21}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ReportResultsResponse) GetAnswers() []*ResultAnswer {
@@ -2276,7 +2372,7 @@ type ResultAnswer struct {
 
 func (x *ResultAnswer) Reset() {
 	*x = ResultAnswer{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2288,7 +2384,7 @@ func (x *ResultAnswer) String() string {
 func (*ResultAnswer) ProtoMessage() {}
 
 func (x *ResultAnswer) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[22]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2301,7 +2397,7 @@ func (x *ResultAnswer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResultAnswer.ProtoReflect.Descriptor instead.
 func (*ResultAnswer) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{22}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ResultAnswer) GetVerdict() Verdict {
@@ -2368,7 +2464,7 @@ type AppendStagesRequest struct {
 
 func (x *AppendStagesRequest) Reset() {
 	*x = AppendStagesRequest{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2380,7 +2476,7 @@ func (x *AppendStagesRequest) String() string {
 func (*AppendStagesRequest) ProtoMessage() {}
 
 func (x *AppendStagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[23]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2393,7 +2489,7 @@ func (x *AppendStagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AppendStagesRequest.ProtoReflect.Descriptor instead.
 func (*AppendStagesRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{23}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *AppendStagesRequest) GetLeaseToken() string {
@@ -2428,7 +2524,7 @@ type AppendStagesResponse struct {
 
 func (x *AppendStagesResponse) Reset() {
 	*x = AppendStagesResponse{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[24]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2440,7 +2536,7 @@ func (x *AppendStagesResponse) String() string {
 func (*AppendStagesResponse) ProtoMessage() {}
 
 func (x *AppendStagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[24]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2453,7 +2549,7 @@ func (x *AppendStagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AppendStagesResponse.ProtoReflect.Descriptor instead.
 func (*AppendStagesResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{24}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *AppendStagesResponse) GetAdded() int32 {
@@ -2477,7 +2573,7 @@ type ReadTaskRequest struct {
 
 func (x *ReadTaskRequest) Reset() {
 	*x = ReadTaskRequest{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[25]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2489,7 +2585,7 @@ func (x *ReadTaskRequest) String() string {
 func (*ReadTaskRequest) ProtoMessage() {}
 
 func (x *ReadTaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[25]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2502,7 +2598,7 @@ func (x *ReadTaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadTaskRequest.ProtoReflect.Descriptor instead.
 func (*ReadTaskRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{25}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ReadTaskRequest) GetLeaseToken() string {
@@ -2540,7 +2636,7 @@ type ReadTaskResponse struct {
 
 func (x *ReadTaskResponse) Reset() {
 	*x = ReadTaskResponse{}
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[26]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2552,7 +2648,7 @@ func (x *ReadTaskResponse) String() string {
 func (*ReadTaskResponse) ProtoMessage() {}
 
 func (x *ReadTaskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_worker_service_proto_msgTypes[26]
+	mi := &file_perdure_v1_worker_service_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2565,7 +2661,7 @@ func (x *ReadTaskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadTaskResponse.ProtoReflect.Descriptor instead.
 func (*ReadTaskResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{26}
+	return file_perdure_v1_worker_service_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *ReadTaskResponse) GetOutputs() []*StageOutput {
@@ -2680,11 +2776,19 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\vStageOutput\x12\x14\n" +
 	"\x05stage\x18\x01 \x01(\tR\x05stage\x12\x1f\n" +
 	"\voutput_json\x18\x02 \x01(\tR\n" +
-	"outputJson\"x\n" +
+	"outputJson\"\xe2\x01\n" +
 	"\x05Notes\x12'\n" +
 	"\x04logs\x18\x01 \x03(\v2\x13.perdure.v1.LogLineR\x04logs\x12#\n" +
 	"\rprogress_json\x18\x02 \x01(\tR\fprogressJson\x12!\n" +
-	"\fsecrets_json\x18\x03 \x03(\tR\vsecretsJson\"\x97\x01\n" +
+	"\fsecrets_json\x18\x03 \x03(\tR\vsecretsJson\x12,\n" +
+	"\x06chunks\x18\x04 \x03(\v2\x14.perdure.v1.NewChunkR\x06chunks\x12(\n" +
+	"\rchunks_before\x18\x05 \x01(\x05H\x00R\fchunksBefore\x88\x01\x01B\x10\n" +
+	"\x0e_chunks_before\"W\n" +
+	"\bNewChunk\x12\x16\n" +
+	"\x06stream\x18\x01 \x01(\tR\x06stream\x12\x1d\n" +
+	"\n" +
+	"value_json\x18\x02 \x01(\tR\tvalueJson\x12\x14\n" +
+	"\x05entry\x18\x03 \x01(\x05R\x05entry\"\x97\x01\n" +
 	"\aLogLine\x12\x18\n" +
 	"\amessage\x18\x01 \x01(\tR\amessage\x12*\n" +
 	"\x05level\x18\x02 \x01(\x0e2\x14.perdure.v1.LogLevelR\x05level\x12.\n" +
@@ -2754,7 +2858,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x0fexception_types\x18\a \x03(\tR\x0eexceptionTypesB\f\n" +
 	"\n" +
 	"_retryableB\x16\n" +
-	"\x14_retry_after_seconds\"\x85\n" +
+	"\x14_retry_after_seconds\"\xb3\n" +
 	"\n" +
 	"\n" +
 	"TurnResult\x12\x1a\n" +
@@ -2783,7 +2887,8 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\aanswers\x18\x15 \x03(\v2\x16.perdure.v1.CallAnswerR\aanswers\x12:\n" +
 	"\x06labels\x18\x16 \x03(\v2\".perdure.v1.TurnResult.LabelsEntryR\x06labels\x12%\n" +
 	"\x0edeleted_labels\x18\x17 \x03(\tR\rdeletedLabels\x120\n" +
-	"\x06entity\x18\x18 \x01(\v2\x18.perdure.v1.EntityUpdateR\x06entity\x1a:\n" +
+	"\x06entity\x18\x18 \x01(\v2\x18.perdure.v1.EntityUpdateR\x06entity\x12,\n" +
+	"\x06chunks\x18\x19 \x03(\v2\x14.perdure.v1.NewChunkR\x06chunks\x1a:\n" +
 	"\fPatchesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +
@@ -2878,7 +2983,7 @@ func file_perdure_v1_worker_service_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_worker_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_worker_service_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
+var file_perdure_v1_worker_service_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_perdure_v1_worker_service_proto_goTypes = []any{
 	(Verdict)(0),                   // 0: perdure.v1.Verdict
 	(*LeaseRequest)(nil),           // 1: perdure.v1.LeaseRequest
@@ -2887,128 +2992,131 @@ var file_perdure_v1_worker_service_proto_goTypes = []any{
 	(*Task)(nil),                   // 4: perdure.v1.Task
 	(*StageOutput)(nil),            // 5: perdure.v1.StageOutput
 	(*Notes)(nil),                  // 6: perdure.v1.Notes
-	(*LogLine)(nil),                // 7: perdure.v1.LogLine
-	(*HeartbeatRequest)(nil),       // 8: perdure.v1.HeartbeatRequest
-	(*Renewal)(nil),                // 9: perdure.v1.Renewal
-	(*HeartbeatResponse)(nil),      // 10: perdure.v1.HeartbeatResponse
-	(*LeaseState)(nil),             // 11: perdure.v1.LeaseState
-	(*ReportResultsRequest)(nil),   // 12: perdure.v1.ReportResultsRequest
-	(*Result)(nil),                 // 13: perdure.v1.Result
-	(*EarlyResult)(nil),            // 14: perdure.v1.EarlyResult
-	(*LocalStep)(nil),              // 15: perdure.v1.LocalStep
-	(*Success)(nil),                // 16: perdure.v1.Success
-	(*Failure)(nil),                // 17: perdure.v1.Failure
-	(*TurnResult)(nil),             // 18: perdure.v1.TurnResult
-	(*CallAnswer)(nil),             // 19: perdure.v1.CallAnswer
-	(*Released)(nil),               // 20: perdure.v1.Released
-	(*ContextPatch)(nil),           // 21: perdure.v1.ContextPatch
-	(*ReportResultsResponse)(nil),  // 22: perdure.v1.ReportResultsResponse
-	(*ResultAnswer)(nil),           // 23: perdure.v1.ResultAnswer
-	(*AppendStagesRequest)(nil),    // 24: perdure.v1.AppendStagesRequest
-	(*AppendStagesResponse)(nil),   // 25: perdure.v1.AppendStagesResponse
-	(*ReadTaskRequest)(nil),        // 26: perdure.v1.ReadTaskRequest
-	(*ReadTaskResponse)(nil),       // 27: perdure.v1.ReadTaskResponse
-	nil,                            // 28: perdure.v1.Task.ValuesJsonEntry
-	nil,                            // 29: perdure.v1.Task.SecretsJsonEntry
-	nil,                            // 30: perdure.v1.Task.ValuesHintsEntry
-	nil,                            // 31: perdure.v1.TurnResult.PatchesEntry
-	nil,                            // 32: perdure.v1.TurnResult.PublishedEntry
-	nil,                            // 33: perdure.v1.TurnResult.LabelsEntry
-	nil,                            // 34: perdure.v1.ContextPatch.ValuesJsonEntry
-	nil,                            // 35: perdure.v1.ContextPatch.SecretsJsonEntry
-	nil,                            // 36: perdure.v1.ContextPatch.ValuesHintsEntry
-	(*Retry)(nil),                  // 37: perdure.v1.Retry
-	(*Poll)(nil),                   // 38: perdure.v1.Poll
-	(*timestamppb.Timestamp)(nil),  // 39: google.protobuf.Timestamp
-	(*Turn)(nil),                   // 40: perdure.v1.Turn
-	(LogLevel)(0),                  // 41: perdure.v1.LogLevel
-	(AttemptOutcome)(0),            // 42: perdure.v1.AttemptOutcome
-	(*NewStep)(nil),                // 43: perdure.v1.NewStep
-	(*Stage)(nil),                  // 44: perdure.v1.Stage
-	(*Approval)(nil),               // 45: perdure.v1.Approval
-	(*CancelStep)(nil),             // 46: perdure.v1.CancelStep
-	(*HistoryEntry_Cancelled)(nil), // 47: perdure.v1.HistoryEntry.Cancelled
-	(*RefusedSignal)(nil),          // 48: perdure.v1.RefusedSignal
-	(*FilledPayload)(nil),          // 49: perdure.v1.FilledPayload
-	(*EntityUpdate)(nil),           // 50: perdure.v1.EntityUpdate
-	(*LocalStepTerms)(nil),         // 51: perdure.v1.LocalStepTerms
-	(*HistoryCursor)(nil),          // 52: perdure.v1.HistoryCursor
-	(*HistoryRecord)(nil),          // 53: perdure.v1.HistoryRecord
+	(*NewChunk)(nil),               // 7: perdure.v1.NewChunk
+	(*LogLine)(nil),                // 8: perdure.v1.LogLine
+	(*HeartbeatRequest)(nil),       // 9: perdure.v1.HeartbeatRequest
+	(*Renewal)(nil),                // 10: perdure.v1.Renewal
+	(*HeartbeatResponse)(nil),      // 11: perdure.v1.HeartbeatResponse
+	(*LeaseState)(nil),             // 12: perdure.v1.LeaseState
+	(*ReportResultsRequest)(nil),   // 13: perdure.v1.ReportResultsRequest
+	(*Result)(nil),                 // 14: perdure.v1.Result
+	(*EarlyResult)(nil),            // 15: perdure.v1.EarlyResult
+	(*LocalStep)(nil),              // 16: perdure.v1.LocalStep
+	(*Success)(nil),                // 17: perdure.v1.Success
+	(*Failure)(nil),                // 18: perdure.v1.Failure
+	(*TurnResult)(nil),             // 19: perdure.v1.TurnResult
+	(*CallAnswer)(nil),             // 20: perdure.v1.CallAnswer
+	(*Released)(nil),               // 21: perdure.v1.Released
+	(*ContextPatch)(nil),           // 22: perdure.v1.ContextPatch
+	(*ReportResultsResponse)(nil),  // 23: perdure.v1.ReportResultsResponse
+	(*ResultAnswer)(nil),           // 24: perdure.v1.ResultAnswer
+	(*AppendStagesRequest)(nil),    // 25: perdure.v1.AppendStagesRequest
+	(*AppendStagesResponse)(nil),   // 26: perdure.v1.AppendStagesResponse
+	(*ReadTaskRequest)(nil),        // 27: perdure.v1.ReadTaskRequest
+	(*ReadTaskResponse)(nil),       // 28: perdure.v1.ReadTaskResponse
+	nil,                            // 29: perdure.v1.Task.ValuesJsonEntry
+	nil,                            // 30: perdure.v1.Task.SecretsJsonEntry
+	nil,                            // 31: perdure.v1.Task.ValuesHintsEntry
+	nil,                            // 32: perdure.v1.TurnResult.PatchesEntry
+	nil,                            // 33: perdure.v1.TurnResult.PublishedEntry
+	nil,                            // 34: perdure.v1.TurnResult.LabelsEntry
+	nil,                            // 35: perdure.v1.ContextPatch.ValuesJsonEntry
+	nil,                            // 36: perdure.v1.ContextPatch.SecretsJsonEntry
+	nil,                            // 37: perdure.v1.ContextPatch.ValuesHintsEntry
+	(*Retry)(nil),                  // 38: perdure.v1.Retry
+	(*Poll)(nil),                   // 39: perdure.v1.Poll
+	(*timestamppb.Timestamp)(nil),  // 40: google.protobuf.Timestamp
+	(*Turn)(nil),                   // 41: perdure.v1.Turn
+	(LogLevel)(0),                  // 42: perdure.v1.LogLevel
+	(AttemptOutcome)(0),            // 43: perdure.v1.AttemptOutcome
+	(*NewStep)(nil),                // 44: perdure.v1.NewStep
+	(*Stage)(nil),                  // 45: perdure.v1.Stage
+	(*Approval)(nil),               // 46: perdure.v1.Approval
+	(*CancelStep)(nil),             // 47: perdure.v1.CancelStep
+	(*HistoryEntry_Cancelled)(nil), // 48: perdure.v1.HistoryEntry.Cancelled
+	(*RefusedSignal)(nil),          // 49: perdure.v1.RefusedSignal
+	(*FilledPayload)(nil),          // 50: perdure.v1.FilledPayload
+	(*EntityUpdate)(nil),           // 51: perdure.v1.EntityUpdate
+	(*LocalStepTerms)(nil),         // 52: perdure.v1.LocalStepTerms
+	(*HistoryCursor)(nil),          // 53: perdure.v1.HistoryCursor
+	(*HistoryRecord)(nil),          // 54: perdure.v1.HistoryRecord
 }
 var file_perdure_v1_worker_service_proto_depIdxs = []int32{
 	2,  // 0: perdure.v1.LeaseRequest.handlers:type_name -> perdure.v1.HandlerOffer
-	37, // 1: perdure.v1.HandlerOffer.retry:type_name -> perdure.v1.Retry
-	38, // 2: perdure.v1.HandlerOffer.poll:type_name -> perdure.v1.Poll
+	38, // 1: perdure.v1.HandlerOffer.retry:type_name -> perdure.v1.Retry
+	39, // 2: perdure.v1.HandlerOffer.poll:type_name -> perdure.v1.Poll
 	4,  // 3: perdure.v1.LeaseResponse.tasks:type_name -> perdure.v1.Task
-	28, // 4: perdure.v1.Task.values_json:type_name -> perdure.v1.Task.ValuesJsonEntry
-	29, // 5: perdure.v1.Task.secrets_json:type_name -> perdure.v1.Task.SecretsJsonEntry
-	30, // 6: perdure.v1.Task.values_hints:type_name -> perdure.v1.Task.ValuesHintsEntry
+	29, // 4: perdure.v1.Task.values_json:type_name -> perdure.v1.Task.ValuesJsonEntry
+	30, // 5: perdure.v1.Task.secrets_json:type_name -> perdure.v1.Task.SecretsJsonEntry
+	31, // 6: perdure.v1.Task.values_hints:type_name -> perdure.v1.Task.ValuesHintsEntry
 	5,  // 7: perdure.v1.Task.outputs:type_name -> perdure.v1.StageOutput
-	39, // 8: perdure.v1.Task.scheduled_for:type_name -> google.protobuf.Timestamp
-	40, // 9: perdure.v1.Task.turn:type_name -> perdure.v1.Turn
-	7,  // 10: perdure.v1.Notes.logs:type_name -> perdure.v1.LogLine
-	41, // 11: perdure.v1.LogLine.level:type_name -> perdure.v1.LogLevel
-	39, // 12: perdure.v1.LogLine.time:type_name -> google.protobuf.Timestamp
-	9,  // 13: perdure.v1.HeartbeatRequest.leases:type_name -> perdure.v1.Renewal
-	6,  // 14: perdure.v1.Renewal.notes:type_name -> perdure.v1.Notes
-	11, // 15: perdure.v1.HeartbeatResponse.leases:type_name -> perdure.v1.LeaseState
-	42, // 16: perdure.v1.LeaseState.outcome:type_name -> perdure.v1.AttemptOutcome
-	13, // 17: perdure.v1.ReportResultsRequest.results:type_name -> perdure.v1.Result
-	1,  // 18: perdure.v1.ReportResultsRequest.lease:type_name -> perdure.v1.LeaseRequest
-	16, // 19: perdure.v1.Result.success:type_name -> perdure.v1.Success
-	17, // 20: perdure.v1.Result.failure:type_name -> perdure.v1.Failure
-	20, // 21: perdure.v1.Result.released:type_name -> perdure.v1.Released
-	18, // 22: perdure.v1.Result.turn:type_name -> perdure.v1.TurnResult
-	21, // 23: perdure.v1.Result.patch:type_name -> perdure.v1.ContextPatch
-	6,  // 24: perdure.v1.Result.notes:type_name -> perdure.v1.Notes
-	15, // 25: perdure.v1.Result.local_step:type_name -> perdure.v1.LocalStep
-	14, // 26: perdure.v1.Result.early_results:type_name -> perdure.v1.EarlyResult
-	13, // 27: perdure.v1.EarlyResult.result:type_name -> perdure.v1.Result
-	43, // 28: perdure.v1.LocalStep.step:type_name -> perdure.v1.NewStep
-	2,  // 29: perdure.v1.LocalStep.offer:type_name -> perdure.v1.HandlerOffer
-	13, // 30: perdure.v1.LocalStep.result:type_name -> perdure.v1.Result
-	44, // 31: perdure.v1.Success.append:type_name -> perdure.v1.Stage
-	45, // 32: perdure.v1.Success.await_approval:type_name -> perdure.v1.Approval
-	43, // 33: perdure.v1.TurnResult.steps:type_name -> perdure.v1.NewStep
-	46, // 34: perdure.v1.TurnResult.cancels:type_name -> perdure.v1.CancelStep
-	31, // 35: perdure.v1.TurnResult.patches:type_name -> perdure.v1.TurnResult.PatchesEntry
-	17, // 36: perdure.v1.TurnResult.failure:type_name -> perdure.v1.Failure
-	47, // 37: perdure.v1.TurnResult.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
-	48, // 38: perdure.v1.TurnResult.refused_signals:type_name -> perdure.v1.RefusedSignal
-	49, // 39: perdure.v1.TurnResult.filled:type_name -> perdure.v1.FilledPayload
-	32, // 40: perdure.v1.TurnResult.published:type_name -> perdure.v1.TurnResult.PublishedEntry
-	19, // 41: perdure.v1.TurnResult.answers:type_name -> perdure.v1.CallAnswer
-	33, // 42: perdure.v1.TurnResult.labels:type_name -> perdure.v1.TurnResult.LabelsEntry
-	50, // 43: perdure.v1.TurnResult.entity:type_name -> perdure.v1.EntityUpdate
-	17, // 44: perdure.v1.CallAnswer.refusal:type_name -> perdure.v1.Failure
-	34, // 45: perdure.v1.ContextPatch.values_json:type_name -> perdure.v1.ContextPatch.ValuesJsonEntry
-	35, // 46: perdure.v1.ContextPatch.secrets_json:type_name -> perdure.v1.ContextPatch.SecretsJsonEntry
-	36, // 47: perdure.v1.ContextPatch.values_hints:type_name -> perdure.v1.ContextPatch.ValuesHintsEntry
-	23, // 48: perdure.v1.ReportResultsResponse.answers:type_name -> perdure.v1.ResultAnswer
-	4,  // 49: perdure.v1.ReportResultsResponse.tasks:type_name -> perdure.v1.Task
-	0,  // 50: perdure.v1.ResultAnswer.verdict:type_name -> perdure.v1.Verdict
-	51, // 51: perdure.v1.ResultAnswer.local_steps:type_name -> perdure.v1.LocalStepTerms
-	42, // 52: perdure.v1.ResultAnswer.outcome:type_name -> perdure.v1.AttemptOutcome
-	44, // 53: perdure.v1.AppendStagesRequest.stages:type_name -> perdure.v1.Stage
-	6,  // 54: perdure.v1.AppendStagesRequest.notes:type_name -> perdure.v1.Notes
-	52, // 55: perdure.v1.ReadTaskRequest.history:type_name -> perdure.v1.HistoryCursor
-	5,  // 56: perdure.v1.ReadTaskResponse.outputs:type_name -> perdure.v1.StageOutput
-	53, // 57: perdure.v1.ReadTaskResponse.records:type_name -> perdure.v1.HistoryRecord
-	1,  // 58: perdure.v1.WorkerService.Lease:input_type -> perdure.v1.LeaseRequest
-	8,  // 59: perdure.v1.WorkerService.Heartbeat:input_type -> perdure.v1.HeartbeatRequest
-	12, // 60: perdure.v1.WorkerService.ReportResults:input_type -> perdure.v1.ReportResultsRequest
-	24, // 61: perdure.v1.WorkerService.AppendStages:input_type -> perdure.v1.AppendStagesRequest
-	26, // 62: perdure.v1.WorkerService.ReadTask:input_type -> perdure.v1.ReadTaskRequest
-	3,  // 63: perdure.v1.WorkerService.Lease:output_type -> perdure.v1.LeaseResponse
-	10, // 64: perdure.v1.WorkerService.Heartbeat:output_type -> perdure.v1.HeartbeatResponse
-	22, // 65: perdure.v1.WorkerService.ReportResults:output_type -> perdure.v1.ReportResultsResponse
-	25, // 66: perdure.v1.WorkerService.AppendStages:output_type -> perdure.v1.AppendStagesResponse
-	27, // 67: perdure.v1.WorkerService.ReadTask:output_type -> perdure.v1.ReadTaskResponse
-	63, // [63:68] is the sub-list for method output_type
-	58, // [58:63] is the sub-list for method input_type
-	58, // [58:58] is the sub-list for extension type_name
-	58, // [58:58] is the sub-list for extension extendee
-	0,  // [0:58] is the sub-list for field type_name
+	40, // 8: perdure.v1.Task.scheduled_for:type_name -> google.protobuf.Timestamp
+	41, // 9: perdure.v1.Task.turn:type_name -> perdure.v1.Turn
+	8,  // 10: perdure.v1.Notes.logs:type_name -> perdure.v1.LogLine
+	7,  // 11: perdure.v1.Notes.chunks:type_name -> perdure.v1.NewChunk
+	42, // 12: perdure.v1.LogLine.level:type_name -> perdure.v1.LogLevel
+	40, // 13: perdure.v1.LogLine.time:type_name -> google.protobuf.Timestamp
+	10, // 14: perdure.v1.HeartbeatRequest.leases:type_name -> perdure.v1.Renewal
+	6,  // 15: perdure.v1.Renewal.notes:type_name -> perdure.v1.Notes
+	12, // 16: perdure.v1.HeartbeatResponse.leases:type_name -> perdure.v1.LeaseState
+	43, // 17: perdure.v1.LeaseState.outcome:type_name -> perdure.v1.AttemptOutcome
+	14, // 18: perdure.v1.ReportResultsRequest.results:type_name -> perdure.v1.Result
+	1,  // 19: perdure.v1.ReportResultsRequest.lease:type_name -> perdure.v1.LeaseRequest
+	17, // 20: perdure.v1.Result.success:type_name -> perdure.v1.Success
+	18, // 21: perdure.v1.Result.failure:type_name -> perdure.v1.Failure
+	21, // 22: perdure.v1.Result.released:type_name -> perdure.v1.Released
+	19, // 23: perdure.v1.Result.turn:type_name -> perdure.v1.TurnResult
+	22, // 24: perdure.v1.Result.patch:type_name -> perdure.v1.ContextPatch
+	6,  // 25: perdure.v1.Result.notes:type_name -> perdure.v1.Notes
+	16, // 26: perdure.v1.Result.local_step:type_name -> perdure.v1.LocalStep
+	15, // 27: perdure.v1.Result.early_results:type_name -> perdure.v1.EarlyResult
+	14, // 28: perdure.v1.EarlyResult.result:type_name -> perdure.v1.Result
+	44, // 29: perdure.v1.LocalStep.step:type_name -> perdure.v1.NewStep
+	2,  // 30: perdure.v1.LocalStep.offer:type_name -> perdure.v1.HandlerOffer
+	14, // 31: perdure.v1.LocalStep.result:type_name -> perdure.v1.Result
+	45, // 32: perdure.v1.Success.append:type_name -> perdure.v1.Stage
+	46, // 33: perdure.v1.Success.await_approval:type_name -> perdure.v1.Approval
+	44, // 34: perdure.v1.TurnResult.steps:type_name -> perdure.v1.NewStep
+	47, // 35: perdure.v1.TurnResult.cancels:type_name -> perdure.v1.CancelStep
+	32, // 36: perdure.v1.TurnResult.patches:type_name -> perdure.v1.TurnResult.PatchesEntry
+	18, // 37: perdure.v1.TurnResult.failure:type_name -> perdure.v1.Failure
+	48, // 38: perdure.v1.TurnResult.cancelled:type_name -> perdure.v1.HistoryEntry.Cancelled
+	49, // 39: perdure.v1.TurnResult.refused_signals:type_name -> perdure.v1.RefusedSignal
+	50, // 40: perdure.v1.TurnResult.filled:type_name -> perdure.v1.FilledPayload
+	33, // 41: perdure.v1.TurnResult.published:type_name -> perdure.v1.TurnResult.PublishedEntry
+	20, // 42: perdure.v1.TurnResult.answers:type_name -> perdure.v1.CallAnswer
+	34, // 43: perdure.v1.TurnResult.labels:type_name -> perdure.v1.TurnResult.LabelsEntry
+	51, // 44: perdure.v1.TurnResult.entity:type_name -> perdure.v1.EntityUpdate
+	7,  // 45: perdure.v1.TurnResult.chunks:type_name -> perdure.v1.NewChunk
+	18, // 46: perdure.v1.CallAnswer.refusal:type_name -> perdure.v1.Failure
+	35, // 47: perdure.v1.ContextPatch.values_json:type_name -> perdure.v1.ContextPatch.ValuesJsonEntry
+	36, // 48: perdure.v1.ContextPatch.secrets_json:type_name -> perdure.v1.ContextPatch.SecretsJsonEntry
+	37, // 49: perdure.v1.ContextPatch.values_hints:type_name -> perdure.v1.ContextPatch.ValuesHintsEntry
+	24, // 50: perdure.v1.ReportResultsResponse.answers:type_name -> perdure.v1.ResultAnswer
+	4,  // 51: perdure.v1.ReportResultsResponse.tasks:type_name -> perdure.v1.Task
+	0,  // 52: perdure.v1.ResultAnswer.verdict:type_name -> perdure.v1.Verdict
+	52, // 53: perdure.v1.ResultAnswer.local_steps:type_name -> perdure.v1.LocalStepTerms
+	43, // 54: perdure.v1.ResultAnswer.outcome:type_name -> perdure.v1.AttemptOutcome
+	45, // 55: perdure.v1.AppendStagesRequest.stages:type_name -> perdure.v1.Stage
+	6,  // 56: perdure.v1.AppendStagesRequest.notes:type_name -> perdure.v1.Notes
+	53, // 57: perdure.v1.ReadTaskRequest.history:type_name -> perdure.v1.HistoryCursor
+	5,  // 58: perdure.v1.ReadTaskResponse.outputs:type_name -> perdure.v1.StageOutput
+	54, // 59: perdure.v1.ReadTaskResponse.records:type_name -> perdure.v1.HistoryRecord
+	1,  // 60: perdure.v1.WorkerService.Lease:input_type -> perdure.v1.LeaseRequest
+	9,  // 61: perdure.v1.WorkerService.Heartbeat:input_type -> perdure.v1.HeartbeatRequest
+	13, // 62: perdure.v1.WorkerService.ReportResults:input_type -> perdure.v1.ReportResultsRequest
+	25, // 63: perdure.v1.WorkerService.AppendStages:input_type -> perdure.v1.AppendStagesRequest
+	27, // 64: perdure.v1.WorkerService.ReadTask:input_type -> perdure.v1.ReadTaskRequest
+	3,  // 65: perdure.v1.WorkerService.Lease:output_type -> perdure.v1.LeaseResponse
+	11, // 66: perdure.v1.WorkerService.Heartbeat:output_type -> perdure.v1.HeartbeatResponse
+	23, // 67: perdure.v1.WorkerService.ReportResults:output_type -> perdure.v1.ReportResultsResponse
+	26, // 68: perdure.v1.WorkerService.AppendStages:output_type -> perdure.v1.AppendStagesResponse
+	28, // 69: perdure.v1.WorkerService.ReadTask:output_type -> perdure.v1.ReadTaskResponse
+	65, // [65:70] is the sub-list for method output_type
+	60, // [60:65] is the sub-list for method input_type
+	60, // [60:60] is the sub-list for extension type_name
+	60, // [60:60] is the sub-list for extension extendee
+	0,  // [0:60] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_worker_service_proto_init() }
@@ -3022,21 +3130,22 @@ func file_perdure_v1_worker_service_proto_init() {
 	file_perdure_v1_worker_service_proto_msgTypes[0].OneofWrappers = []any{}
 	file_perdure_v1_worker_service_proto_msgTypes[1].OneofWrappers = []any{}
 	file_perdure_v1_worker_service_proto_msgTypes[3].OneofWrappers = []any{}
-	file_perdure_v1_worker_service_proto_msgTypes[12].OneofWrappers = []any{
+	file_perdure_v1_worker_service_proto_msgTypes[5].OneofWrappers = []any{}
+	file_perdure_v1_worker_service_proto_msgTypes[13].OneofWrappers = []any{
 		(*Result_Success)(nil),
 		(*Result_Failure)(nil),
 		(*Result_Released)(nil),
 		(*Result_Turn)(nil),
 	}
-	file_perdure_v1_worker_service_proto_msgTypes[16].OneofWrappers = []any{}
-	file_perdure_v1_worker_service_proto_msgTypes[17].OneofWrappers = []any{
+	file_perdure_v1_worker_service_proto_msgTypes[17].OneofWrappers = []any{}
+	file_perdure_v1_worker_service_proto_msgTypes[18].OneofWrappers = []any{
 		(*TurnResult_OutputJson)(nil),
 		(*TurnResult_Failure)(nil),
 		(*TurnResult_Cancelled)(nil),
 		(*TurnResult_ContinueInputJson)(nil),
 		(*TurnResult_Stalled)(nil),
 	}
-	file_perdure_v1_worker_service_proto_msgTypes[18].OneofWrappers = []any{
+	file_perdure_v1_worker_service_proto_msgTypes[19].OneofWrappers = []any{
 		(*CallAnswer_ReplyJson)(nil),
 		(*CallAnswer_Refusal)(nil),
 	}
@@ -3046,7 +3155,7 @@ func file_perdure_v1_worker_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_worker_service_proto_rawDesc), len(file_perdure_v1_worker_service_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   36,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

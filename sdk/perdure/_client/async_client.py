@@ -12,6 +12,7 @@ from perdure._client.policies import AsyncPolicies
 from perdure._client.run import AsyncRun
 from perdure._client.schedules import AsyncSchedules
 from perdure._client.views import LogEntry
+from perdure._client.webhooks import AsyncWebhooks
 from perdure._definitions.handler import Handler
 from perdure._definitions.options import Debounce
 from perdure._definitions.pipeline import Pipeline
@@ -37,6 +38,11 @@ class AsyncClient(BaseClient, AsyncDriver):
     def policies(self) -> AsyncPolicies:
         """The calls that manage policies, which are retries, timeouts and limits that the server enforces."""
         return AsyncPolicies(self)
+
+    @property
+    def webhooks(self) -> AsyncWebhooks:
+        """See `Client.webhooks`."""
+        return AsyncWebhooks(self)
 
     @property
     def keys(self) -> AsyncKeys:

@@ -12,6 +12,7 @@ from perdure._client.policies import Policies
 from perdure._client.run import Run
 from perdure._client.schedules import Schedules
 from perdure._client.views import LogEntry
+from perdure._client.webhooks import Webhooks
 from perdure._definitions.handler import Handler
 from perdure._definitions.options import Debounce
 from perdure._definitions.pipeline import Pipeline
@@ -46,6 +47,11 @@ class Client(BaseClient, BlockingDriver):
     def policies(self) -> Policies:
         """The calls that manage policies, which are retries, timeouts and limits that the server enforces."""
         return Policies(self)
+
+    @property
+    def webhooks(self) -> Webhooks:
+        """The calls that manage webhooks, which turn a provider's signed requests into runs."""
+        return Webhooks(self)
 
     @property
     def keys(self) -> Keys:

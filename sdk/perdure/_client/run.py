@@ -20,16 +20,19 @@ from perdure._client.drivers import (
 )
 from perdure._client.logs import LogReader
 from perdure._client.request_ids import request_id
+from perdure._client.streams import Chunk, StreamReader
 from perdure._client.wire_enums import member_of
+from perdure._definitions import signed_urls
 from perdure._definitions.arguments import Duration
 from perdure._definitions.failures import failure_of
 from perdure._definitions.stage import Stage, stage_messages
 from perdure._payloads.codec import PLAIN, Codec, codec_for
-from perdure._shared import truncation, validation
+from perdure._shared import limits, truncation, validation
 from perdure._shared.enums import RunStatus, SignalResult
 from perdure._shared.errors import InvalidRequest, PerdureError, RunCancelled, RunFailed, Unavailable
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
+from perdure.v1.stream_service_pb2 import ListStreamsRequest
 
 Result = TypeVar("Result", covariant=True)
 T = TypeVar("T")
@@ -96,6 +99,23 @@ class BaseRun(Connected):
         `stage` keeps only that stage's lines, and `tail` keeps only that many of the last lines.
         """
         return (yield from LogReader(run_id=self.id, stage=stage, level=level, tail=tail).stored())
+
+    @operation
+    def streams(self) -> CallSequence[list[str]]:
+        """Return the names of the streams to which the run has emitted, in order, up to 100."""
+        return list((yield Call("ListStreams", ListStreamsRequest(run_id=self.id))).names)
+
+    @operation
+    def url(
+        self, *, signal: str | None = None, stream: str | None = None, expires_in: Duration | None = None
+    ) -> CallSequence[str]:
+        """Return a signed address, which allows one thing with no API key until it expires.
+
+        A POST to a `signal`'s address sends that signal, with the body as its payload. A GET of a `stream`'s address
+        follows that stream as server-sent events. `expires_in` defaults to 30 days for a signal, and 1 for a stream.
+        """
+        url: str = (yield Call("SignUrl", signed_urls.request_for(self.id, signal, stream, expires_in))).url
+        return url
 
     @operation
     def history(self, *, unmasked: bool = False) -> CallSequence[dict[str, Any]]:
@@ -432,6 +452,15 @@ class Run(BaseRun, BlockingDriver, Generic[Result]):
         """Yield the lines that `logs` returns, and then each new line, until the run ends. This outlasts outages."""
         return LogReader(run_id=self.id, stage=stage, level=level, tail=tail).follow(self)
 
+    def stream(
+        self, name: str = limits.DEFAULT_STREAM, *, after: int | None = None, timeout: Duration | None = None
+    ) -> Iterator[Chunk]:
+        """Yield the stream's chunks after the offset `after`, and then each new chunk, until the run ends in any way.
+
+        This outlasts outages. If `timeout` passes before the run ends, it raises `TimeoutError`.
+        """
+        return StreamReader(self.id, name, after, timeout).follow(self)
+
 
 class AsyncRun(BaseRun, AsyncDriver, Generic[Result]):
     """A `Run` whose methods are awaited."""
@@ -486,3 +515,9 @@ class AsyncRun(BaseRun, AsyncDriver, Generic[Result]):
         """See `Run.follow_logs`. Use it with `async for`."""
         async for line in LogReader(run_id=self.id, stage=stage, level=level, tail=tail).follow_async(self):
             yield line
+
+    def stream(
+        self, name: str = limits.DEFAULT_STREAM, *, after: int | None = None, timeout: Duration | None = None
+    ) -> AsyncIterator[Chunk]:
+        """See `Run.stream`. Use it with `async for`."""
+        return StreamReader(self.id, name, after, timeout).follow_async(self)

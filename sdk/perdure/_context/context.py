@@ -8,9 +8,11 @@ from functools import cached_property
 from logging import Logger
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from perdure._context import chunks
 from perdure._context.logger import AttemptLogger
 from perdure._context.outputs import Outputs
 from perdure._context.values import Values
+from perdure._definitions import signed_urls
 from perdure._definitions.stage import Stage, stage_messages
 from perdure._payloads.codec import PLAIN, codec_for
 from perdure._shared import limits, truncation, validation
@@ -20,7 +22,9 @@ if TYPE_CHECKING:
 
     from perdure._context.cancellation import CancellationToken
     from perdure._context.outbox import Outbox
+    from perdure._definitions.arguments import Duration
     from perdure.v1 import pipeline_pb2
+    from perdure.v1.web_service_pb2 import SignUrlRequest
     from perdure.v1.worker_service_pb2 import ContextPatch, ReadTaskResponse, Task
 
 T = TypeVar("T")
@@ -44,6 +48,7 @@ class Context:
         cancellation: CancellationToken,
         state: Any,
         read_outputs: Callable[[str], ReadTaskResponse],
+        sign_url: Callable[[SignUrlRequest], str],
         context_source: Task | None = None,
     ) -> None:
         self.run_id: str = task.run_id
@@ -59,7 +64,10 @@ class Context:
         self._context_source = context_source or task
         self._outbox = outbox
         self._read_outputs = read_outputs
+        self._sign_url = sign_url
         self._progress_json = task.progress_json
+        # Progress that is stored only together with a successful result, and so keeps no chunk from being withdrawn.
+        self._progress_of_success = ""
         self._appended: list[pipeline_pb2.Stage] = []
         self._values: Values | None = None
         self._outputs: Outputs | None = None
@@ -136,6 +144,23 @@ class Context:
         self._progress_json = text
         self._mask_secrets()
         self._outbox.save_progress(text)
+
+    def emit(self, value: Any, stream: str = limits.DEFAULT_STREAM) -> None:
+        """Add a chunk to one of the run's streams, which `Run.stream` follows. It is sent in the background.
+
+        If the stage runs again, the chunks since the last `save_progress` are withdrawn. This waits only while
+        megabytes of chunks are unsent. Once `cancellation` has fired, it raises `asyncio.CancelledError`.
+        """
+        self.cancellation.raise_if_cancelled()
+        text, size = chunks.encode(value, stream)
+        self._mask_secrets()
+        self._outbox.emit(stream, text, size, self.cancellation.raise_if_cancelled)
+
+    def url(
+        self, *, signal: str | None = None, stream: str | None = None, expires_in: Duration | None = None
+    ) -> str:
+        """Return a signed address for this run, as `Run.url` does. This makes one call to the server."""
+        return self._sign_url(signed_urls.request_for(self.run_id, signal, stream, expires_in))
 
     def _context_values(self) -> Values:
         if self._values is None:

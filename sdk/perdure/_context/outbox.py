@@ -1,12 +1,12 @@
-"""What one attempt has yet to send to the server. A handler adds to it without waiting, and the reporter empties it."""
+"""What one attempt has yet to send to the server. A handler adds to it, and the reporter empties it."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from time import monotonic
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from perdure._shared import limits, truncation
+from perdure._shared import limits, truncation, validation
 from perdure._shared.log_levels import wire_level
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import worker_service_pb2 as wire
@@ -17,16 +17,27 @@ Item = TypeVar("Item")
 _HEARTBEAT_DATA_BYTES = limits.BATCH_BYTES // 2
 _WHOLE_BYTES, _WHOLE_ITEMS = limits.BATCH_BYTES // 4, 200
 _SPAWNS_BYTES = 24 * limits.MIB
+# A handler that emits is made to wait while this much is unsent. Each chunk counts as `_CHUNK_OVERHEAD` more than it
+# is.
+_UNSENT_CHUNKS_BYTES, _CHUNK_OVERHEAD = 4 * limits.MIB, 128
+_CANCEL_CHECK_SECONDS = 0.1
 # The largest size of a result, which leaves room in the request for its heartbeat data.
 RESULT_BYTES = 28 * limits.MIB
 
 
+class _Chunk(NamedTuple):
+    stream: str
+    value_json: str
+    weight: int
+
+
 class Outbox:
-    """Queues an attempt's secrets, log lines, spawned stages, progress and result. Any thread may use it.
+    """Queues an attempt's secrets, log lines, chunks, spawned stages, progress and result. Any thread may use it.
 
     Messages leave in an order that is safe whenever the worker crashes. A secret goes no later than any text that
     may contain it, so that the server can mask it. Progress goes no earlier than the spawns before it, so that a
-    retry which resumes from that progress loses no spawn. The result goes last.
+    retry which resumes from that progress loses no spawn. Progress also keeps its place among the chunks, since a
+    retry withdraws those after it. The result goes last.
     """
 
     def __init__(self, lease_token: str, notify: Callable[[], None]) -> None:
@@ -41,6 +52,11 @@ class Outbox:
         self._progress = ""
         self._result: wire.Result | None = None
         self._log_count = 0
+        self._chunks: deque[_Chunk] = deque()
+        # How many chunks have been emitted, how many have been taken, and how many came before the unsent progress.
+        self._emitted = self._taken = self._before_progress = 0
+        self._emitted_bytes = self._unsent_weight = 0
+        self._chunks_taken: threading.Condition | None = None
         # When progress was last saved, or else when the attempt began. The progress timeout counts from here.
         self.progress_at = monotonic()
         # Once the outbox is sealed, it accepts nothing more. Once it is also closed, its result may be sent.
@@ -65,6 +81,25 @@ class Outbox:
             self._logs.append(line)
         self._notify()
 
+    def emit(self, stream: str, value_json: str, size: int, raise_if_cancelled: Callable[[], None]) -> None:
+        """Queue a chunk of this size in bytes. If the server is far behind, first wait until it has caught up."""
+        with self._lock:
+            while self._unsent_weight > _UNSENT_CHUNKS_BYTES and not self._sealed:
+                raise_if_cancelled()
+                self._chunks_taken = self._chunks_taken or threading.Condition(self._lock)
+                self._chunks_taken.wait(_CANCEL_CHECK_SECONDS)
+            if self._sealed:
+                return
+
+            validation.check_streamed(self._emitted + 1, self._emitted_bytes + size)
+            was_empty, weight = not self._chunks, size + len(stream) + _CHUNK_OVERHEAD
+            self._chunks.append(_Chunk(stream, value_json, weight))
+            self._emitted += 1
+            self._emitted_bytes += size
+            self._unsent_weight += weight
+        if was_empty:
+            self._notify()
+
     def spawn(self, stages: Iterable[pipeline_pb2.Stage]) -> None:
         unsplit, calls = deque(stages), []
         while unsplit:
@@ -79,6 +114,7 @@ class Outbox:
         with self._lock:
             if not self._sealed:
                 self._progress, self.progress_at = progress_json, monotonic()
+                self._before_progress = self._emitted
         self._notify()
 
     def seal(self, result: wire.Result) -> bool:
@@ -107,11 +143,15 @@ class Outbox:
     def replace(self, refused: wire.AppendStagesRequest, result: wire.Result) -> None:
         """After the server has refused a spawn, drop the later spawns and progress, and make `result` the result.
 
-        The secrets and log lines that went with the refused request are queued again.
+        The secrets, log lines and chunks that went with the refused request are queued again.
         """
         with self._lock:
             self._secrets.extendleft(refused.notes.secrets_json)
             self._logs.extendleft(reversed(refused.notes.logs))
+            self._chunks.extendleft(
+                _Chunk(each.stream, each.value_json, 0) for each in reversed(refused.notes.chunks)
+            )
+            self._taken -= len(refused.notes.chunks)
             self._spawns.clear()
             self._sealed, self._progress, self._result = True, "", result
         self._notify()
@@ -124,26 +164,27 @@ class Outbox:
                 return wire.Renewal(lease_token=self.lease_token, notes=notes)
 
             stages = self._take_spawns()
-            if self._progress and not self._spawns:
-                notes = notes or wire.Notes()
-                notes.progress_json, self._progress = self._progress, ""
+            if self._chunks or self._progress:
+                notes = self._take_work(notes or wire.Notes())
 
             if stages:
                 return wire.AppendStagesRequest(lease_token=self.lease_token, stages=stages, notes=notes)
-            if self._result is None or not self._closed:
+            if self._result is None or not self._closed or self._chunks:
                 return wire.Renewal(lease_token=self.lease_token, notes=notes) if notes else None
 
             result, self._result = self._result, None
             result.lease_token = self.lease_token
+            if self._taken:
+                result.notes.chunks_before = self._taken
             if notes:
-                result.notes.CopyFrom(notes)
+                result.notes.MergeFrom(notes)
             return result
 
     def take_whole(self) -> wire.Result | None:
         """Remove and return the result, with all that goes before it, if the outbox is closed and all that is small."""
         with self._lock:
             result = self._result
-            if result is None or not self._closed or self._spawns:
+            if result is None or not self._closed or self._spawns or self._chunks:
                 return None
             if not (self._secrets or self._logs or self._progress):
                 notes = None
@@ -156,13 +197,13 @@ class Outbox:
 
             self._result = None
             if notes:
-                result.notes.CopyFrom(notes)
+                result.notes.MergeFrom(notes)
             return result
 
     @property
     def has_more_than_logs(self) -> bool:
-        """Whether secrets, spawned stages or progress are waiting to be sent."""
-        return bool(self._secrets or self._spawns or self._progress)
+        """Whether secrets, chunks, spawned stages or progress are waiting to be sent."""
+        return bool(self._secrets or self._chunks or self._spawns or self._progress)
 
     def unsent_secrets(self) -> list[str]:
         with self._lock:
@@ -176,6 +217,23 @@ class Outbox:
     def detach(self) -> None:
         """Drop `notify`, which refers back to the attempt, so that no reference cycle keeps its payloads alive."""
         self._notify = lambda: None
+
+    def _take_work(self, notes: wire.Notes) -> wire.Notes:
+        """Move into the notes the next chunks, and the progress if all that must go before it has gone."""
+        most = self._before_progress - self._taken if self._progress else len(self._chunks)
+        notes.chunks_before, room = self._taken, _HEARTBEAT_DATA_BYTES
+        while most and room > 0:
+            stream, value_json, weight = self._chunks.popleft()
+            notes.chunks.add(stream=stream, value_json=value_json)
+            most, room = most - 1, room - weight
+        self._taken += len(notes.chunks)
+        self._unsent_weight -= _HEARTBEAT_DATA_BYTES - room
+        if self._chunks_taken is not None:
+            self._chunks_taken.notify_all()
+
+        if self._progress and not most and not self._spawns:
+            notes.progress_json, self._progress = self._progress, ""
+        return notes
 
     def _take_spawns(self) -> list[pipeline_pb2.Stage]:
         """Remove and return the stages of as many `ctx.spawn` calls as can go in one request.

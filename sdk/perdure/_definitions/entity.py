@@ -197,12 +197,9 @@ def _check_fields(cls: Any) -> None:
             for each in dataclasses.fields(cls)
             if each.init and each.default is each.default_factory is dataclasses.MISSING
         ]
+        annotated = {*cls.__dataclass_fields__, *cls.__annotations__}
         for name, value in vars(cls).items():
-            if (
-                isinstance(value, list | dict | set)
-                and name not in {*cls.__dataclass_fields__, *cls.__annotations__}
-                and name[:2] != "__"
-            ):
+            if isinstance(value, list | dict | set) and name not in annotated and name[:2] != "__":
                 raise TypeError(
                     f"{class_name}.{name} has no annotation, so it is not a field, and all keys would share it; "
                     "give it one, which for a constant is ClassVar"

@@ -80,7 +80,7 @@ def start_message(work: Pipeline | HandlerOrName, input: Any, options: StartOpti
         validation.check_name(key, "key")
         message.key = key
     if (if_open := options.get("if_open")) is not None:
-        message.if_open = _if_open(if_open)
+        message.if_open = if_open_number(if_open)
     if (signal := options.get("signal")) is not None:
         message.signal.CopyFrom(_signal_message(signal))
     if debounce is not None:
@@ -110,7 +110,7 @@ def input_codec(work: Pipeline | HandlerOrName, options: StartOptions) -> Codec:
     return PLAIN
 
 
-def _if_open(given: str) -> pipeline_pb2.IfOpen:
+def if_open_number(given: str) -> pipeline_pb2.IfOpen:
     if not isinstance(given, str) or given not in _IF_OPEN:
         raise InvalidRequest(f"if_open must be 'fail', 'use', 'queue' or 'replace', not {given!r}")
     return _IF_OPEN[given]

@@ -28,6 +28,9 @@ class embedded:
 
     Only this process can call the server, at `client.address`, unless `listen` gives an address for other processes
     too. If `db` has API keys, `api_key` must be an admin's key. `slots` and `drain_seconds` are as in `Worker`.
+
+    `http` opens an HTTP port, such as "127.0.0.1:7421", and `public_url` says where others reach it. Without `listen`,
+    that port serves only signed addresses and webhooks.
     """
 
     _worker_type = Worker
@@ -38,6 +41,8 @@ class embedded:
         db: str = "sqlite:///perdure.db",
         *,
         listen: str | None = None,
+        http: str | None = None,
+        public_url: str | None = None,
         api_key: str | None = None,
         lease_seconds: Duration = 30,
         slots: int = 100,
@@ -51,7 +56,10 @@ class embedded:
             "listen": listen or "127.0.0.1:0",
             "lease_seconds": seconds(lease_seconds, "lease_seconds"),
             "private": not listen,
+            "http": http,
+            "needs_http": True,
         }
+        self._public_url = public_url
         self._worker: Worker | None = None
         self._worker_options: dict[str, Any] = {
             "slots": slots,
@@ -120,9 +128,10 @@ class embedded:
 
     @asynccontextmanager
     async def _serving(self) -> AsyncIterator[str]:
-        from perdure_server.server import Settings, serving
+        from perdure_server.server import Protection, Settings, serving
 
-        async with serving(Settings(**self._server_options)) as addresses:
+        protection = Protection(public_url=self._public_url)
+        async with serving(Settings(**self._server_options, protection=protection)) as addresses:
             yield addresses.grpc
 
 

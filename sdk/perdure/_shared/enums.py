@@ -111,6 +111,15 @@ class TickOutcome(OpenEnum):
     FAILED = "FAILED"
 
 
+class DeliveryOutcome(OpenEnum):
+    """What became of a request to a webhook. IGNORED means that the provider was only checking the address."""
+
+    ACCEPTED = "ACCEPTED"
+    DUPLICATE = "DUPLICATE"
+    IGNORED = "IGNORED"
+    REFUSED = "REFUSED"
+
+
 class ErrorCode(StrEnum):
     """The built-in failure codes.
 

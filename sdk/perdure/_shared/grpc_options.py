@@ -10,6 +10,8 @@ from perdure.v1 import (
     policy_service_pb2,
     run_service_pb2,
     schedule_service_pb2,
+    stream_service_pb2,
+    web_service_pb2,
     worker_service_pb2,
 )
 
@@ -19,8 +21,10 @@ SERVICES = [
     entity_service_pb2.DESCRIPTOR.services_by_name["EntityService"],
     outline_service_pb2.DESCRIPTOR.services_by_name["OutlineService"],
     log_service_pb2.DESCRIPTOR.services_by_name["LogService"],
+    stream_service_pb2.DESCRIPTOR.services_by_name["StreamService"],
     schedule_service_pb2.DESCRIPTOR.services_by_name["ScheduleService"],
     policy_service_pb2.DESCRIPTOR.services_by_name["PolicyService"],
+    web_service_pb2.DESCRIPTOR.services_by_name["WebService"],
     key_service_pb2.DESCRIPTOR.services_by_name["KeyService"],
 ]
 

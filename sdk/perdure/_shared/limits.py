@@ -59,9 +59,13 @@ LEASES_PER_CALL = 10_000
 # must fit in one reply beside the largest task.
 RESULTS_WITH_LEASE = 1_000
 HANDLERS_PER_WORKER = 1_000
-POLICIES = 200
+POLICIES = WEBHOOKS = 200
 CONCURRENCY = 10_000
 
+DEFAULT_STREAM = "output"
+CHUNK_BYTES = 256 * KIB
+# For all the chunks of one attempt of a handler.
+CHUNKS, STREAMED_BYTES = 1_000_000, 256 * MIB
 LOG_LINES = 10_000
 LOG_LINE_BYTES = 16 * KIB
 COMMENT_BYTES = 8 * KIB

@@ -87,10 +87,15 @@ def _check_poll(poll: pipeline_pb2.Poll) -> None:
         raise InvalidRequest(f"poll.min_attempts must be at least 1, not {poll.min_attempts}")
 
     check_size(size_of(poll.equals), limits.COMMENT_BYTES, "poll.equals")
-    check_text(poll.path, "poll.path")
-    steps = poll.path.split(".")
-    if poll.HasField("path") and (steps[0] == "$" or any(not step.strip() or "[" in step for step in steps)):
-        raise InvalidRequest(f"poll.path must be dotted, as in 'parcels.0.state', not {poll.path!r}")
+    if poll.HasField("path"):
+        check_path(poll.path, "poll.path")
+
+
+def check_path(path: str, field: str) -> None:
+    check_text(path, field)
+    steps = path.split(".")
+    if steps[0] == "$" or any(not step.strip() or "[" in step for step in steps):
+        raise InvalidRequest(f"{field} must be dotted, as in 'parcels.0.state', not {path!r}")
 
 
 def _check_retry(retry: pipeline_pb2.Retry) -> None:
@@ -143,6 +148,13 @@ def check_json(text: str, field: str, limit: int = limits.PAYLOAD_BYTES) -> int:
         if depth > limits.PAYLOAD_DEPTH:
             raise InvalidRequest(f"{field} is nested {depth} deep, over the limit of {limits.PAYLOAD_DEPTH}")
     return size
+
+
+def check_streamed(count: int, size: int) -> None:
+    """Check the number and the size of all the chunks of one attempt."""
+    check_size(size, limits.STREAMED_BYTES, "all that the attempt has emitted")
+    if count > limits.CHUNKS:
+        raise TooLarge(f"the attempt has emitted more than the limit of {limits.CHUNKS} chunks")
 
 
 def page_number(page_token: str) -> int:

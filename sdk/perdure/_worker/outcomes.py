@@ -40,6 +40,8 @@ def success(output: Any, codec: Codec, context: Context) -> wire.Result:
     if context._appended:
         outcome.append.extend(context._appended)
     result = wire.Result(success=outcome, patch=context._patch())
+    if context._progress_of_success:
+        result.notes.progress_json = context._progress_of_success
     if context._appended and (size := result.ByteSize()) > RESULT_BYTES:
         raise InvalidRequest(
             f"the result with its appended stages is {size} bytes, over the limit of {RESULT_BYTES}; "

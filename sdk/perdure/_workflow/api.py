@@ -68,6 +68,10 @@ class _Workflow:
         """A standard logger whose lines are stored with the run, and not repeated on replay."""
         return current("workflow.log").state.log
 
+    def emit(self, value: Any, stream: str = limits.DEFAULT_STREAM) -> None:
+        """Add a chunk to one of the run's streams. It is not a step, and a replay does not repeat it."""
+        current("workflow.emit()", "; in a handler, use ctx.emit()").state.emit(value, stream)
+
     def now(self) -> datetime:
         """Return the time of the workflow's latest event, such as the end of a step, in UTC."""
         return current("workflow.now()").state.now

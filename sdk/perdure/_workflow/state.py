@@ -10,6 +10,7 @@ from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from perdure._context import chunks
 from perdure._context.logger import AttemptLogger
 from perdure._context.values import Values
 from perdure._definitions.entity_state import EntityState
@@ -26,9 +27,10 @@ from perdure._workflow.history.renamed_fields import RenamedFields
 from perdure._workflow.labels import WorkflowLabels
 from perdure._workflow.values import WorkflowValues
 from perdure.v1 import workflow_pb2 as wire
-from perdure.v1.worker_service_pb2 import Task
+from perdure.v1.worker_service_pb2 import NewChunk, Task
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
+_MOST_CHUNK_BYTES, _CHUNK_OVERHEAD = 8 * limits.MIB, 32
 
 
 @dataclass(slots=True)
@@ -49,6 +51,14 @@ class TurnOutput:
     answers: dict[int, Packed | Failure] = field(default_factory=dict)
     # The labels that the code has set, with None for each that it has deleted.
     labels: dict[str, str | None] = field(default_factory=dict)
+    chunks: list[NewChunk] = field(default_factory=list)
+    # About how many bytes of a result the chunks take.
+    chunk_bytes: int = 0
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the turn should end before its next history entry, so that its result stays small."""
+        return self.chunk_bytes > limits.BATCH_BYTES // 2
 
 
 class WorkflowState:
@@ -170,6 +180,17 @@ class WorkflowState:
         if is_new:
             self.output.patches[patch_id] = self.entries
         return answer
+
+    def emit(self, value: Any, stream: str) -> None:
+        text, size = chunks.encode(value, stream)
+        if not self.is_recording or self.stall_reason is not None:
+            return
+        if self.values_in_use is not None:
+            self.values_in_use.mask_secrets()
+        self.output.chunks.append(NewChunk(stream=stream, value_json=text, entry=self.entries))
+        self.output.chunk_bytes += size + len(stream) + _CHUNK_OVERHEAD
+        if self.output.chunk_bytes > _MOST_CHUNK_BYTES:
+            self.stall("has emitted over 8 MiB without awaiting a step; emit that much from a handler")
 
     def check_values(self, *, only_if_used: bool = False) -> None:
         """Raise `InvalidRequest` if the code has mutated a context value so that it can't be stored.

@@ -1,7 +1,9 @@
 """`DurableAgent`, which runs a Pydantic AI agent as one workflow and two handlers."""
 
 import json
-from typing import Any, Generic, TypeVar, Unpack
+from decimal import Decimal
+from math import inf
+from typing import Any, Generic, TypeVar, Unpack, cast
 
 from pydantic_ai.agent import AbstractAgent
 
@@ -97,8 +99,28 @@ class DurableAgent(Handler[str, Output], Generic[Output]):
 
 
 def _limits(options: AgentOptions) -> Limits:
-    found = Limits(options.get("max_turns", 50), options.get("max_tokens"), options.get("max_failures", 5))
-    for name, limit in found._asdict().items():
-        if (limit is not None or name != "tokens") and whole_number(limit, f"max_{name}") < 1:
+    turns, tokens, failures = (
+        options.get("max_turns", 50),
+        options.get("max_tokens"),
+        options.get("max_failures", 5),
+    )
+    for name, limit in (("turns", turns), ("tokens", tokens), ("failures", failures)):
+        if (limit is not None or name != "tokens") and whole_number(cast(int, limit), f"max_{name}") < 1:
             raise InvalidRequest(f"max_{name} must be at least 1, not {limit}")
-    return found
+
+    cost, prices = options.get("max_cost"), options.get("prices")
+    if cost is not None and not (_is_amount(cost) and cost > 0):
+        raise InvalidRequest(f"max_cost must be a number of dollars above 0, not {cost!r}")
+    if prices is not None and not (
+        isinstance(prices, tuple | list) and len(prices) == 2 and all(map(_is_amount, prices))
+    ):
+        raise InvalidRequest(
+            f"prices must be two numbers, for a million input and output tokens, not {prices!r}"
+        )
+    return Limits(turns, tokens, failures, cost and float(cost))
+
+
+def _is_amount(value: object) -> bool:
+    return (
+        isinstance(value, int | float | Decimal) and not isinstance(value, bool) and 0 <= float(value) < inf
+    )

@@ -53,13 +53,19 @@ class Limits(NamedTuple):
     turns: int
     tokens: int | None
     failures: int
+    cost: float | None
 
 
 class Conversation(Generic[Output]):
-    """One conversation with an agent. `turns` counts its model calls, and `tokens` their input and output tokens."""
+    """One conversation with an agent.
+
+    `turns` counts its model calls, and `tokens` their input and output tokens. `cost` is their cost in US dollars, if
+    the agent has `max_cost` or `prices`.
+    """
 
     def __init__(self, model_handler: str, tool_handler: str, limits: Limits, answers: Codec) -> None:
         self.turns = self.tokens = 0
+        self.cost = 0.0
         self._id = workflow.uuid().hex[:12]
         self._model_handler, self._tool_handler = model_handler, tool_handler
         self._limits = limits
@@ -116,6 +122,9 @@ class Conversation(Generic[Output]):
         if self._limits.tokens is not None and self.tokens >= self._limits.tokens:
             message = f"the agent has used {self.tokens} tokens, and max_tokens is {self._limits.tokens}"
             raise Failure(message, AgentErrorCode.AGENT_TOKEN_LIMIT, retryable=False)
+        if self._limits.cost is not None and self.cost >= self._limits.cost:
+            message = f"the agent has cost ${self.cost:g}, and max_cost is {self._limits.cost:g}"
+            raise Failure(message, AgentErrorCode.AGENT_COST_LIMIT, retryable=False)
 
     async def _ask_model(self, prompt: str | None) -> ModelOutput:
         request = ModelInput(prompt=prompt, parts=self._unsent_parts, conversation=self._id)
@@ -124,6 +133,7 @@ class Conversation(Generic[Output]):
 
         self.turns += 1
         self.tokens += reply.usage.input_tokens + reply.usage.output_tokens
+        self.cost += reply.usage.cost or 0
         # Providers need a result for every tool call. Start with "Interrupted" placeholders, which are sent
         # with the next prompt if this one fails or is cancelled before the real results arrive.
         self._unsent_parts = [part for call in reply.calls for part in _interrupted(call).parts]

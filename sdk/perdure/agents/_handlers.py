@@ -8,7 +8,7 @@ import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_ai import (
     Agent,
@@ -21,25 +21,37 @@ from pydantic_ai import (
     ModelResponse,
     RunContext,
     ToolCallPart,
+    ToolDefinition,
     UserPromptPart,
 )
 from pydantic_ai.agent import AbstractAgent
-from pydantic_ai.capabilities import HandleDeferredToolCalls
+from pydantic_ai.capabilities import HandleDeferredToolCalls, ProcessEventStream
 from pydantic_ai.toolsets import ExternalToolset
 
 from perdure._context.context import Context
 from perdure._definitions.arguments import optional_seconds
 from perdure._definitions.options import AwaitApproval
 from perdure._payloads.codec import Codec
-from perdure._shared import limits, truncation
+from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import Failure
+from perdure.agents import _streaming
 from perdure.agents import _transcripts as transcripts
 from perdure.agents._answers import storable
+from perdure.agents._costs import cost_of
 from perdure.agents._errors import as_failures
 from perdure.agents._options import AgentOptions
 from perdure.agents._records import AgentErrorCode, ModelInput, ModelOutput, Outcome, ToolInput, Usage
 from perdure.agents._tools import Toolbox
 from perdure.agents._transcripts import Transcript
+
+
+class _Exchange(NamedTuple):
+    """A request to the model and its response, with the agent's next node and the tools that it offered."""
+
+    request: ModelRequest
+    response: ModelResponse
+    following: Any
+    tools: dict[str, ToolDefinition]
 
 
 class _NeedsApproval(Exception):
@@ -53,6 +65,12 @@ class AgentHandlers:
         self._toolbox = Toolbox(options.get("tools", ()), options.get("approve", ()))
         self._approval_timeout = optional_seconds(options.get("approval_timeout"), "approval_timeout")
         self._deps = options.get("deps") or (lambda ctx: ctx if agent.deps_type is Context else None)
+        self._prices = options.get("prices")
+        self._counts_cost = self._prices is not None or options.get("max_cost") is not None
+        self._stream = options.get("stream", limits.DEFAULT_STREAM)
+        if self._stream is not None:
+            validation.check_name(self._stream, "stream")
+        self._streaming = _streaming.StreamingPolicy(agent)
 
     async def ask_model(self, news: ModelInput, ctx: Context) -> ModelOutput:
         """Make one model call.
@@ -66,13 +84,11 @@ class AgentHandlers:
             prompt_parts = [] if news.prompt is None else [UserPromptPart(news.prompt)]
             messages.append(ModelRequest([*transcripts.load_parts(news.parts), *prompt_parts]))
 
+        emitter = None if self._stream is None else _streaming.Emitter(ctx, self._stream)
         with as_failures(self._agent):
-            async with self._resumed(ctx, Transcript(messages, prompt, turns)) as (run, request_node):
-                following = await run.next(request_node)
-                response = _with_distinct_ids(_last_response(run.all_messages()))
-                known = {
-                    name: tool.tool_def for name, tool in (run.ctx.deps.tool_manager.tools or {}).items()
-                }
+            request, response, following, known = await self._streamed(
+                ctx, Transcript(messages, prompt, turns), emitter
+            )
 
         # One of the agent's hooks may have rejected the response, and asked the model to try again.
         sent_back = Agent.is_model_request_node(following) and following.request.parts
@@ -83,16 +99,48 @@ class AgentHandlers:
 
         used = response.usage
         usage = Usage(input_tokens=used.input_tokens, output_tokens=used.output_tokens, tool_calls=len(calls))
-        ctx.save_progress(usage)
+        if self._counts_cost:
+            usage.cost = cost_of(response, self._prices)
+        if emitter is not None:
+            emitter.finish(response, calls)
+        ctx._progress_of_success = usage.model_dump_json()
         return ModelOutput(
             usage=usage,
             calls=calls,
             outcome=Outcome(parts=transcripts.dump_parts(sent_back), failed=True) if sent_back else None,
             stops_at_answer=getattr(self._agent, "end_strategy", None) == "early",
             prompt=news.prompt,
-            messages=transcripts.dump([request_node.request, response]),
+            messages=transcripts.dump([request, response]),
             conversation=news.conversation,
         )
+
+    async def _streamed(
+        self, ctx: Context, transcript: Transcript, emitter: _streaming.Emitter | None
+    ) -> _Exchange:
+        """Ask the model to stream its response, unless the model or its provider cannot."""
+        if emitter is None or not self._streaming.should_stream:
+            return await self._exchange(ctx, transcript)
+        try:
+            exchange = await self._exchange(
+                ctx, transcript, capabilities=[ProcessEventStream(emitter.on_events)]
+            )
+        except Exception as error:
+            if emitter.has_had_events or not _streaming.refuses_to_stream(error):
+                raise
+        else:
+            self._streaming.require_finished(exchange.response)
+            return exchange
+
+        exchange = await self._exchange(ctx, transcript)
+        self._streaming.pause()
+        return exchange
+
+    async def _exchange(self, ctx: Context, transcript: Transcript, **options: Any) -> _Exchange:
+        async with self._resumed(ctx, transcript, **options) as (run, request_node):
+            following = await run.next(request_node)
+            response = _with_distinct_ids(_last_response(run.all_messages()))
+            known = {name: tool.tool_def for name, tool in (run.ctx.deps.tool_manager.tools or {}).items()}
+        return _Exchange(request_node.request, response, following, known)
 
     async def use_tool(self, request: ToolInput, ctx: Context) -> Outcome | AwaitApproval:
         """Run one of the agent's own tools. If the request names no tool, take the model's response as the answer."""

@@ -21,6 +21,9 @@ class AgentOptions(TypedDict, total=False):
     - `deps` makes the agent's dependencies from a stage's `Context`.
     - `signal` names the signal that carries further prompts, and `idle_timeout` is how long to wait for one.
     - `max_turns` (50) limits the model calls for one prompt, and `max_tokens` the tokens of the whole conversation.
+    - `max_cost` limits the conversation's cost in US dollars. `prices` are the dollars for a million input tokens and
+      for a million output tokens, for a model whose prices Pydantic AI does not know.
+    - `stream` ("output") names the stream that gets the model's text and tool calls. With None, nothing is emitted.
     - `max_failures` (5) limits the model calls in a row whose tool calls all failed.
     - `model_retry` and `model_timeout` apply to each model call. `tool_retry` and `tool_timeout` apply to each call
       of one of the agent's own tools.
@@ -35,6 +38,9 @@ class AgentOptions(TypedDict, total=False):
     idle_timeout: Duration | None
     max_turns: int
     max_tokens: int | None
+    max_cost: float | None
+    prices: tuple[float, float] | None
+    stream: str | None
     max_failures: int
     model_retry: Retry
     model_timeout: Duration | None

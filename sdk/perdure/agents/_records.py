@@ -15,6 +15,8 @@ class AgentErrorCode(StrEnum):
 
     AGENT_TURN_LIMIT = "AGENT_TURN_LIMIT"
     AGENT_TOKEN_LIMIT = "AGENT_TOKEN_LIMIT"
+    AGENT_COST_LIMIT = "AGENT_COST_LIMIT"
+    AGENT_COST_UNKNOWN = "AGENT_COST_UNKNOWN"
     AGENT_FAILURE_LIMIT = "AGENT_FAILURE_LIMIT"
     MODEL_UNAUTHORIZED = "MODEL_UNAUTHORIZED"
     MODEL_REJECTED = "MODEL_REJECTED"
@@ -25,6 +27,8 @@ class Usage(BaseModel):
     input_tokens: int
     output_tokens: int
     tool_calls: int
+    # In US dollars. It is worked out only for an agent that has `max_cost` or `prices`.
+    cost: float | None = Field(default=None, exclude_if=lambda cost: cost is None)
 
 
 class Answer(BaseModel):

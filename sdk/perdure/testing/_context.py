@@ -5,24 +5,31 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
+from perdure._context import chunks
 from perdure._context.cancellation import CancellationToken
 from perdure._context.context import Context
 from perdure._context.outbox import Outbox
 from perdure._definitions.arguments import Duration, optional_seconds
 from perdure._definitions.stage import Stage, flatten
 from perdure._payloads.codec import PLAIN, Packed, pack_entry
+from perdure._shared import limits
 from perdure._shared.enums import CancelReason
+from perdure.v1.web_service_pb2 import SignUrlRequest
 from perdure.v1.worker_service_pb2 import ReadTaskResponse, Task
 
 
 class RecordingContext(Context):
-    """A `Context` that calls no server. It records what the handler did in `appended`, `spawned` and `logged`."""
+    """A `Context` that calls no server. It records what is `appended`, `spawned`, `logged` and `emitted`."""
 
     def __init__(self, task: Task, cancellation: CancellationToken, state: Any) -> None:
-        super().__init__(task, Outbox("", lambda: None), cancellation, state, lambda _: ReadTaskResponse())
+        super().__init__(
+            task, Outbox("", lambda: None), cancellation, state, lambda _: ReadTaskResponse(), _made_up_url
+        )
         self.appended: list[Stage] = []
         self.spawned: list[Stage] = []
         self.logged: list[str] = []
+        # The values of the chunks, by the name of their stream.
+        self.emitted: dict[str, list[Any]] = {}
 
     def append(self, *stages: Stage | Iterable[Stage]) -> None:
         """Record the stages in `appended`."""
@@ -31,6 +38,12 @@ class RecordingContext(Context):
     def spawn(self, *stages: Stage | Iterable[Stage]) -> None:
         """Record the stages in `spawned`."""
         self.spawned += flatten(stages)
+
+    def emit(self, value: Any, stream: str = limits.DEFAULT_STREAM) -> None:
+        """Record the value in `emitted`, as a reader would get it."""
+        self.cancellation.raise_if_cancelled()
+        text, _ = chunks.encode(value, stream)
+        self.emitted.setdefault(stream, []).append(PLAIN.decode(text, "the chunk"))
 
     def cancel(self, reason: CancelReason = CancelReason.CANCELLED) -> None:
         """Fire the cancellation token."""
@@ -80,3 +93,8 @@ def make_context(
 
 def _packed(entries: Mapping[str, Any] | None, field: str) -> dict[str, Packed]:
     return {key: pack_entry(value, f"{field}[{key!r}]") for key, value in (entries or {}).items()}
+
+
+def _made_up_url(request: SignUrlRequest) -> str:
+    kind = "signals" if request.signal else "streams"
+    return f"https://perdure.invalid/api/runs/{request.run_id}/{kind}/{request.signal or request.stream}"

@@ -56,7 +56,7 @@ class _OnVirtualTime(embedded):
             db = self._db or f"sqlite:///{folder}/test.db"
             scratch = self._db is None
             async with serving(
-                Settings(db, "127.0.0.1:0", _LEASE_SECONDS, private=True),
+                Settings(db, "127.0.0.1:0", _LEASE_SECONDS, "127.0.0.1:0", is_http_lazy=True, private=True),
                 scratch=scratch,
                 make_writer=make_writer,
             ) as addresses:

@@ -158,14 +158,28 @@ class StageOutput(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., output_json: _Optional[str] = ...) -> None: ...
 
 class Notes(_message.Message):
-    __slots__ = ("logs", "progress_json", "secrets_json")
+    __slots__ = ("logs", "progress_json", "secrets_json", "chunks", "chunks_before")
     LOGS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_JSON_FIELD_NUMBER: _ClassVar[int]
     SECRETS_JSON_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_BEFORE_FIELD_NUMBER: _ClassVar[int]
     logs: _containers.RepeatedCompositeFieldContainer[LogLine]
     progress_json: str
     secrets_json: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, logs: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., progress_json: _Optional[str] = ..., secrets_json: _Optional[_Iterable[str]] = ...) -> None: ...
+    chunks: _containers.RepeatedCompositeFieldContainer[NewChunk]
+    chunks_before: int
+    def __init__(self, logs: _Optional[_Iterable[_Union[LogLine, _Mapping]]] = ..., progress_json: _Optional[str] = ..., secrets_json: _Optional[_Iterable[str]] = ..., chunks: _Optional[_Iterable[_Union[NewChunk, _Mapping]]] = ..., chunks_before: _Optional[int] = ...) -> None: ...
+
+class NewChunk(_message.Message):
+    __slots__ = ("stream", "value_json", "entry")
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    VALUE_JSON_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    stream: str
+    value_json: str
+    entry: int
+    def __init__(self, stream: _Optional[str] = ..., value_json: _Optional[str] = ..., entry: _Optional[int] = ...) -> None: ...
 
 class LogLine(_message.Message):
     __slots__ = ("message", "level", "time", "number")
@@ -308,7 +322,7 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., retryable: _Optional[bool] = ..., retry_after_seconds: _Optional[float] = ..., details_json: _Optional[str] = ..., exception_types: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TurnResult(_message.Message):
-    __slots__ = ("consumed", "steps", "more", "cancels", "patches", "output_json", "failure", "cancelled", "continue_input_json", "stalled", "failed_at", "output_hints", "continue_input_hints", "uncompensated", "shielded", "refused_signals", "filled", "published", "background_error", "unmatched_names", "answers", "labels", "deleted_labels", "entity")
+    __slots__ = ("consumed", "steps", "more", "cancels", "patches", "output_json", "failure", "cancelled", "continue_input_json", "stalled", "failed_at", "output_hints", "continue_input_hints", "uncompensated", "shielded", "refused_signals", "filled", "published", "background_error", "unmatched_names", "answers", "labels", "deleted_labels", "entity", "chunks")
     class PatchesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -354,6 +368,7 @@ class TurnResult(_message.Message):
     LABELS_FIELD_NUMBER: _ClassVar[int]
     DELETED_LABELS_FIELD_NUMBER: _ClassVar[int]
     ENTITY_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
     consumed: int
     steps: _containers.RepeatedCompositeFieldContainer[_workflow_pb2.NewStep]
     more: bool
@@ -378,7 +393,8 @@ class TurnResult(_message.Message):
     labels: _containers.ScalarMap[str, str]
     deleted_labels: _containers.RepeatedScalarFieldContainer[str]
     entity: _workflow_pb2.EntityUpdate
-    def __init__(self, consumed: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[_workflow_pb2.NewStep, _Mapping]]] = ..., more: _Optional[bool] = ..., cancels: _Optional[_Iterable[_Union[_workflow_pb2.CancelStep, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., output_json: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancelled: _Optional[_Union[_workflow_pb2.HistoryEntry.Cancelled, _Mapping]] = ..., continue_input_json: _Optional[str] = ..., stalled: _Optional[str] = ..., failed_at: _Optional[int] = ..., output_hints: _Optional[str] = ..., continue_input_hints: _Optional[str] = ..., uncompensated: _Optional[bool] = ..., shielded: _Optional[_Iterable[int]] = ..., refused_signals: _Optional[_Iterable[_Union[_workflow_pb2.RefusedSignal, _Mapping]]] = ..., filled: _Optional[_Iterable[_Union[_workflow_pb2.FilledPayload, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., background_error: _Optional[str] = ..., unmatched_names: _Optional[_Iterable[int]] = ..., answers: _Optional[_Iterable[_Union[CallAnswer, _Mapping]]] = ..., labels: _Optional[_Mapping[str, str]] = ..., deleted_labels: _Optional[_Iterable[str]] = ..., entity: _Optional[_Union[_workflow_pb2.EntityUpdate, _Mapping]] = ...) -> None: ...
+    chunks: _containers.RepeatedCompositeFieldContainer[NewChunk]
+    def __init__(self, consumed: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[_workflow_pb2.NewStep, _Mapping]]] = ..., more: _Optional[bool] = ..., cancels: _Optional[_Iterable[_Union[_workflow_pb2.CancelStep, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., output_json: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancelled: _Optional[_Union[_workflow_pb2.HistoryEntry.Cancelled, _Mapping]] = ..., continue_input_json: _Optional[str] = ..., stalled: _Optional[str] = ..., failed_at: _Optional[int] = ..., output_hints: _Optional[str] = ..., continue_input_hints: _Optional[str] = ..., uncompensated: _Optional[bool] = ..., shielded: _Optional[_Iterable[int]] = ..., refused_signals: _Optional[_Iterable[_Union[_workflow_pb2.RefusedSignal, _Mapping]]] = ..., filled: _Optional[_Iterable[_Union[_workflow_pb2.FilledPayload, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., background_error: _Optional[str] = ..., unmatched_names: _Optional[_Iterable[int]] = ..., answers: _Optional[_Iterable[_Union[CallAnswer, _Mapping]]] = ..., labels: _Optional[_Mapping[str, str]] = ..., deleted_labels: _Optional[_Iterable[str]] = ..., entity: _Optional[_Union[_workflow_pb2.EntityUpdate, _Mapping]] = ..., chunks: _Optional[_Iterable[_Union[NewChunk, _Mapping]]] = ...) -> None: ...
 
 class CallAnswer(_message.Message):
     __slots__ = ("step", "reply_json", "refusal", "reply_hints")

@@ -40,6 +40,14 @@ Db = Annotated[
 Listen = Annotated[
     str, typer.Option(envvar="PERDURE_LISTEN", metavar="HOST:PORT", help="The address for gRPC.")
 ]
+PublicUrl = Annotated[
+    str | None,
+    typer.Option(
+        envvar="PERDURE_PUBLIC_URL",
+        metavar="URL",
+        help="The address at which others reach the HTTP port, for signed addresses and webhooks.",
+    ),
+]
 LeaseSeconds = Annotated[
     float,
     typer.Option(envvar="PERDURE_LEASE_SECONDS", help="How long a worker keeps a stage with no heartbeat."),

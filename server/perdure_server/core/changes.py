@@ -73,6 +73,24 @@ class Watch(NamedTuple):
     position: int
 
 
+class Chunk(NamedTuple):
+    """A value in one of a run's streams, or a reset. See `runs/streams.py`."""
+
+    run_id: str
+    # The stream's name, or `RESETS`.
+    stream: str
+    offset: int
+    # The name of the stage that emitted it.
+    stage: str
+    time: float
+    # For a reset, this is the offset from which the stage's earlier chunks are void.
+    json: str
+
+
+# A reset applies to all of a run's streams, and is stored under this name, which no stream can have.
+RESETS = ""
+
+
 @dataclass(slots=True)
 class EndedAttempt:
     """The stored record of an attempt that has ended."""
@@ -136,6 +154,8 @@ class Changes:
     masks: set[tuple[str, str]] = field(default_factory=set)
     inherited_masks: list[Inheritance] = field(default_factory=list)
     logs: list[LogLine] = field(default_factory=list)
+    # By run id, in order of offset.
+    chunks: dict[str, list[Chunk]] = field(default_factory=dict)
     entities: dict[EntityKey, Entity] = field(default_factory=dict)
     # By the target's id: each watch that was added (True) or dropped (False).
     watches: dict[str, dict[Watch, bool]] = field(default_factory=dict)
@@ -143,7 +163,7 @@ class Changes:
     dropped_stages: dict[tuple[str, int], int] = field(default_factory=dict)
     dropped_signals: dict[tuple[str, int], int] = field(default_factory=dict)
     dropped_snapshots: dict[tuple[str, int], int] = field(default_factory=dict)
-    dropped_chunks: dict[tuple[str, int], int] = field(default_factory=dict)
+    dropped_segments: dict[tuple[str, int], int] = field(default_factory=dict)
     dropped_new_states: dict[tuple[str, int], int] = field(default_factory=dict)
     # The `state_id` of each entity that was deleted.
     dropped_states: list[str] = field(default_factory=list)

@@ -3,6 +3,7 @@
 # The unit is one byte of payload. A changed stage, or a log line, costs as many bytes as would take the same time
 # to write.
 STAGE_COST, LINE_COST = 2048, 384
+CHUNK_COST = 192
 # The cost of visiting a stage without changing it.
 VISIT_COST = 256
 

@@ -27,8 +27,8 @@ class Payload(IntEnum):
     NEW_STATE = 12
     # The answer to a call, under the call's number as a signal.
     ANSWER = 13
-    # Some of the inputs that a debounce window has collected, under the chunk's number.
-    CHUNK = 14
+    # Some of the inputs that a debounce window has collected, under the segment's number.
+    SEGMENT = 14
 
 
 # A run's id, a stage's position (or the number of a signal or a snapshot), and a `Payload` value.

@@ -52,6 +52,8 @@ _MOST_BYTES, _BYTES_PER_FORM = 48 * MIB, 600
 _MOST_MATCHES = 10_000
 
 _STRING_OR_NUMBER = re.compile(rf"{JSON_STRING}|-?[0-9][0-9.eE+-]*")
+_ESCAPE_LENGTH = 12
+_CUT_ESCAPE = re.compile(r"(?:%[0-9a-fA-F]?|&#?\w{0,8}|\\(?:[uxU][0-9a-fA-F]{0,7})?)\Z")
 
 
 class _TooManySecrets(Exception):
@@ -129,7 +131,7 @@ class Masker:
             (start, end, f"[REDACTED-{index}]" if self._numbered else REDACTED)
             for start, end, index in self._spans(text)
         )
-        return _replaced(text, placeholders)
+        return replaced(text, placeholders)
 
     def json(self, text: str) -> str:
         """Mask a JSON text. The result is valid JSON, and every token without a secret is left exactly as it was."""
@@ -140,7 +142,7 @@ class Masker:
             for found in _STRING_OR_NUMBER.finditer(text)
             if (masked := self._mask_json_token(found[0])) != found[0]
         )
-        return _replaced(text, changed_tokens)
+        return replaced(text, changed_tokens)
 
     def error(self, stored: bytes | None) -> run_pb2.Error | None:
         if stored is None:
@@ -156,6 +158,24 @@ class Masker:
     def labels(self, labels: Iterable[tuple[str, str]]) -> dict[str, str]:
         return {key: self.text(value) for key, value in labels}
 
+    @property
+    def reach(self) -> int:
+        """How many characters a secret can span in a text, with room for some escapes."""
+        return 2 * self._search.longest + _ESCAPE_LENGTH if self._search else 0
+
+    def spans(self, text: str) -> Iterator[tuple[int, int]]:
+        """Yield the start and the end of each secret in the text, in order of start. They may overlap."""
+        return ((start, end) for start, end, _ in self._spans(text))
+
+    def unfinished_from(self, text: str) -> int:
+        """Return where a secret would begin if more text were to complete it, or else the length of the text."""
+        starts = [len(text)]
+        for each in {text, _CUT_ESCAPE.sub("", text)}:
+            for decoded in decodings(each, collapse_whitespace=self._has_whitespace):
+                if self._search and (start := self._search.unfinished_from(decoded.text)) is not None:
+                    starts.append(decoded.original_span(start, len(decoded.text))[0])
+        return min(starts)
+
     def _mask_json_token(self, token: str) -> str:
         if self._numbered and not token.startswith('"') and (span := next(self._spans(token), None)):
             placeholder = NUMBER_PLACEHOLDERS[span[2] % len(NUMBER_PLACEHOLDERS)]
@@ -163,7 +183,7 @@ class Masker:
 
         plain = json.loads(token) if "\\" in token else token.strip('"')
         masked = self.text(plain)
-        return token if masked == plain else _as_json(masked)
+        return token if masked == plain else as_json(masked)
 
     def _spans(self, text: str) -> Iterator[tuple[int, int, int]]:
         """Yield the start, end and secret's number of the longest match at each position, from left to right."""
@@ -208,6 +228,9 @@ class _RedactEverything(Masker):
 
     def json(self, text: str) -> str:
         return text if len(text) < SHORTEST_SECRET else json.dumps(WITHHELD)
+
+    def spans(self, text: str) -> Iterator[tuple[int, int]]:
+        yield 0, len(text)
 
 
 def secrets_in(secrets_json: Sequence[str], texts: Iterable[str]) -> set[str]:
@@ -255,7 +278,7 @@ def _shared_masker(secrets_json: tuple[str, ...], numbered: bool) -> Masker | No
         return None
 
 
-def _replaced(text: str, replacements: Iterable[tuple[int, int, str]]) -> str:
+def replaced(text: str, replacements: Iterable[tuple[int, int, str]]) -> str:
     """Return the text with the replacements made. Each is a start, an end and a new text, in order of start.
 
     If a replacement overlaps the previous one, its span is removed too, but its new text is not inserted.
@@ -268,6 +291,6 @@ def _replaced(text: str, replacements: Iterable[tuple[int, int, str]]) -> str:
     return result.getvalue() + text[shown_from:] if shown_from else text
 
 
-def _as_json(text: str) -> str:
+def as_json(text: str) -> str:
     """Encode a string as JSON, keeping non-ASCII characters. Lone surrogates are escaped, since UTF-8 has none."""
     return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()

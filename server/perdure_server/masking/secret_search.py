@@ -4,7 +4,7 @@ It also finds the part of a secret that is left when a text was truncated in the
 """
 
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from functools import cached_property
@@ -31,6 +31,7 @@ class SecretSearch:
         """`secrets` must not be empty, and each secret must have at least `SHORTEST_SECRET` characters."""
         self._secrets = secrets
         self._sorted = sorted(secrets)
+        self.longest = max(map(len, secrets))
 
         lengths = defaultdict(set)
         for secret in secrets:
@@ -51,6 +52,17 @@ class SecretSearch:
             for start, end, secret in self._reversed._match_from_start(text[::-1], has_marker):
                 if text[len(text) - end : len(text) - start] not in self._secrets:
                     yield len(text) - end, len(text) - start, secret[::-1]
+
+    def unfinished_from(self, text: str) -> int | None:
+        """Return the earliest position from which the rest of the text is a secret's beginning, and not all of it."""
+        for start in range(max(len(text) - self.longest + 1, 0), len(text)):
+            prefix = text[start : start + SHORTEST_SECRET]
+            if len(prefix) < SHORTEST_SECRET or prefix in self._lengths:
+                rest = text[start:]
+                at = bisect_right(self._sorted, rest)
+                if at < len(self._sorted) and self._sorted[at].startswith(rest):
+                    return start
+        return None
 
     @cached_property
     def _reversed(self) -> "SecretSearch":

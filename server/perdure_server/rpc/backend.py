@@ -26,7 +26,15 @@ _HALF_WRITTEN_TRIES, _HALF_WRITTEN_SECONDS = 600, 0.05
 
 
 class Backend:
-    def __init__(self, database: Database, writer: Writer, workers: WorkerRegistry) -> None:
+    def __init__(
+        self,
+        database: Database,
+        writer: Writer,
+        workers: WorkerRegistry,
+        public_url: Callable[[], Awaitable[str]],
+    ) -> None:
+        """`public_url` gives the address at which others reach the HTTP port, or "" if that is not known."""
+        self.public_url = public_url
         self.database = database
         self.writer = writer
         self.workers = workers

@@ -1,5 +1,6 @@
 """Opens the server's listening sockets, and refuses to expose a server that lacks API keys or TLS."""
 
+import re
 import socket
 import ssl
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from perdure._shared.endpoints import is_loopback, split_address
 from perdure._shared.errors import InvalidRequest, Unavailable
 
 _KEYS = "keys (make one with `perdure key create --db URL`)"
+_PUBLIC_URL = re.compile(r"https?://[\w.:\[\]-]+(/[\w.~%/-]*)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Protection:
     certificate: Path | None = None
     private_key: Path | None = None
     behind_tls_proxy: bool = False
+    # The address at which others reach the HTTP port, if it is not the one that the server listens on.
+    public_url: str | None = None
 
     @property
     def has_tls(self) -> bool:
@@ -25,6 +29,10 @@ class Protection:
         return self.certificate is not None or self.behind_tls_proxy
 
     def __post_init__(self) -> None:
+        if self.public_url is not None and not _PUBLIC_URL.fullmatch(self.public_url):
+            raise InvalidRequest(
+                "--public-url must be an address such as https://perdure.example.com, with no password, query or space"
+            )
         if (self.certificate is None) != (self.private_key is None):
             raise InvalidRequest("give both --tls-cert and --tls-key, or neither")
 

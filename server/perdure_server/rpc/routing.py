@@ -37,11 +37,11 @@ _PUBLIC_REQUEST_BYTES = 4 * limits.KIB
 
 
 class Router:
-    def __init__(self, backend: Backend, secret: str | None) -> None:
+    def __init__(self, backend: Backend, calls: Calls, secret: str | None) -> None:
         """With a `secret`, only calls that carry it are served. See `own_process.py`."""
         self._backend = backend
         self._secret = secret
-        self._calls = Calls(backend)
+        self._calls = calls
         self._uploads = Uploads(most_large=3)
         # Heartbeats have limits of their own, so that leases are renewed even while a worker's large results
         # arrive.

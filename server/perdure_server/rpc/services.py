@@ -14,15 +14,17 @@ from google.protobuf.message import Message
 from perdure._shared import limits, validation, versions
 from perdure._shared.api_keys import new_key
 from perdure._shared.enums import RunStatus
-from perdure._shared.errors import PerdureError, Unavailable
+from perdure._shared.errors import Conflict, PerdureError, Unavailable
 from perdure._shared.status_codes import details_of, status_of
 from perdure.v1 import entity_service_pb2 as entity_wire
 from perdure.v1 import key_service_pb2 as key_wire
 from perdure.v1 import policy_service_pb2 as policy_wire
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure.v1 import schedule_service_pb2 as schedule_wire
+from perdure.v1 import web_service_pb2 as web_wire
 from perdure.v1 import worker_service_pb2 as worker_wire
 from perdure_server.core import api_keys
+from perdure_server.core import webhooks as webhook_rules
 from perdure_server.engine.commands import (
     call_commands,
     control_commands,
@@ -31,16 +33,19 @@ from perdure_server.engine.commands import (
     policy_commands,
     run_commands,
     schedule_commands,
+    webhook_commands,
     worker_commands,
 )
 from perdure_server.engine.commands.base import Command
+from perdure_server.rpc import stream_reading
+from perdure_server.rpc.auth import signed_urls, webhook_signatures
 from perdure_server.rpc.auth.access import ADMINS, EVERYONE, OPERATORS, VIEWERS, WORKERS, Caller, Roles
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.detached import detached
 from perdure_server.store.database import STALE_SECONDS
 from perdure_server.store.queries.policies import running_stages
 from perdure_server.views import entities
-from perdure_server.views.fleet import policies, schedules, workers_and_keys
+from perdure_server.views.fleet import policies, schedules, webhooks, workers_and_keys
 from perdure_server.views.histories import history_export
 from perdure_server.views.logs import log_lines
 from perdure_server.views.reader import ViewReader
@@ -53,6 +58,7 @@ from perdure_server.views.runs import (
     run_views,
     stage_views,
 )
+from perdure_server.views.streams import pages as stream_pages
 
 # A read-only RPC returns this function in place of its response. The function does the reading, and is called only
 # once memory has been reserved for a large response.
@@ -260,6 +266,32 @@ async def _change_policy(
     return await asyncio.shield(detached(change()))
 
 
+async def _sign_url(backend: Backend, caller: Caller, request: web_wire.SignUrlRequest) -> Message:
+    if request.HasField("signal"):
+        caller.require(OPERATORS | WORKERS, "an address that sends a signal")
+    grant = signed_urls.Grant.asked_by(caller.app, request, backend.writer.now())
+    path = await backend.view(caller, signed_urls.signed_path, grant)
+    if not (public_url := await backend.public_url()):
+        raise Conflict(
+            "the server does not know at which address others reach its HTTP port; "
+            "give `perdure server` --public-url, or give perdure.embedded http="
+        )
+    return web_wire.SignUrlResponse(url=public_url + path)
+
+
+async def _put_webhook(backend: Backend, caller: Caller, request: web_wire.PutWebhookRequest) -> Message:
+    webhook_rules.check(request.webhook)
+    webhook_signatures.key_of(request.webhook)
+    await backend.ask(caller, webhook_commands.Put(caller.app, request))
+    return web_wire.PutWebhookResponse(
+        view=webhooks.view_of(caller.app, request.webhook, await backend.public_url())
+    )
+
+
+async def _list_webhooks(backend: Backend, caller: Caller, _request: Message) -> Read:
+    return partial(backend.view, caller, webhooks.list_webhooks, await backend.public_url())
+
+
 async def _delete_schedule(
     backend: Backend, caller: Caller, request: schedule_wire.DeleteScheduleRequest
 ) -> Message:
@@ -323,6 +355,9 @@ METHODS: dict[str, Method] = {
     # LogService
     "WriteLog": Method(OPERATORS | WORKERS, _command(run_commands.WriteLog)),
     "ListLogs": Method(VIEWERS | WORKERS, _view(log_lines.list_logs)),
+    # StreamService
+    "ReadStream": Method(VIEWERS, stream_reading.read_stream, _has_wait),
+    "ListStreams": Method(VIEWERS, _view(stream_pages.list_streams)),
     # ScheduleService
     "GetSchedule": Method(VIEWERS, _view(schedules.get_schedule)),
     "ListSchedules": Method(VIEWERS, _view(schedules.list_schedules)),
@@ -337,6 +372,12 @@ METHODS: dict[str, Method] = {
     "ListPolicies": Method(VIEWERS, _view(policies.list_policies)),
     "PutPolicy": Method(ADMINS, _put_policy),
     "DeletePolicy": Method(ADMINS, _delete_policy),
+    # WebService
+    "SignUrl": Method(EVERYONE, _sign_url),
+    "ListWebhooks": Method(VIEWERS, _list_webhooks),
+    "ListDeliveries": Method(VIEWERS, _view(webhooks.list_deliveries)),
+    "PutWebhook": Method(ADMINS, _put_webhook),
+    "DeleteWebhook": Method(ADMINS, _command(webhook_commands.Delete)),
     # KeyService
     "ListKeys": Method(ADMINS, _view(workers_and_keys.list_keys)),
     "CreateKey": Method(ADMINS, _create_key),

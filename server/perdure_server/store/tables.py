@@ -5,6 +5,7 @@ JSON cannot contain a raw NUL, so JSON is stored as text. A `state` column conta
 query looks at, because a column for each field would double the cost of a write. See `row_format.py`.
 """
 
+import secrets
 from typing import Any
 
 import sqlalchemy as sa
@@ -144,7 +145,7 @@ Index(
 )
 
 # Inputs, outputs and the other kinds of payload, each under its stage's position. For a signal, a call's answer, a
-# snapshot of the context or a debounce window's chunk, `position` is its own number. An entity's state is here too,
+# snapshot of the context or a debounce window's segment, `position` is its own number. An entity's state is here too,
 # with its `state_id` as `run_id`. A small input or output is in its stage's row instead.
 payloads = Table(
     "perdure_payloads",
@@ -242,6 +243,19 @@ logs = Table(
     _fixed("message", LargeBinary),
     Column("lineage", Key, nullable=False, server_default="", info={"fixed": True}),
     Index("perdure_logs_by_stage", "run_id", "position", "id"),
+)
+
+# See `Chunk`.
+chunks = Table(
+    "perdure_chunks",
+    metadata,
+    _key("run_id", Key),
+    _key("stream", Key),
+    _key("offset", BigInteger),
+    _fixed("stage", Key),
+    _fixed("time", Double),
+    _fixed("json", Text),
+    Index("perdure_chunks_by_stage", "run_id", "stream", "stage", "offset"),
 )
 
 # An index of runs and log lines by label, which the server maintains itself.
@@ -415,6 +429,37 @@ keys = Table(
     _fixed("created_at", Double),
     Column("revoked_at", Double),
 )
+
+# A serialized `Webhook`, with its secret.
+webhooks = Table(
+    "perdure_webhooks",
+    metadata,
+    _key("app", Key),
+    _key("name", Key),
+    _required("definition", LargeBinary),
+)
+
+# The latest requests to each webhook, each as a serialized `Delivery`. Refusals are counted apart, so that strangers
+# can't push the real deliveries out.
+deliveries = Table(
+    "perdure_deliveries",
+    metadata,
+    _key("app", Key),
+    _key("webhook", Key),
+    _key("is_refusal", Boolean),
+    _key("id", Key),
+    _fixed("record", LargeBinary),
+)
+
+# One row, with the random key with which servers sign addresses.
+signing_key = Table("perdure_signing_key", metadata, _key("secret", Key))
+
+
+@sa.event.listens_for(signing_key, "after_create")
+def _add_signing_key(table: Table, connection: sa.Connection, **_: Any) -> None:
+    """Fill the table in a database that is made without the migrations."""
+    connection.execute(table.insert().values(secret=secrets.token_hex(32)))
+
 
 # The workers that are connected to each server, so that the other servers on the database can list them too.
 rosters = Table(

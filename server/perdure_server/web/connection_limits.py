@@ -1,13 +1,21 @@
 """Limits the number of HTTP connections, and the bytes that wait to be sent on them."""
 
 import asyncio
+from typing import Any
 
+from starlette.types import Scope
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from perdure._shared.limits import MIB
 
 _MOST_CONNECTIONS = 256
 _MOST_UNSENT_BYTES = 32 * MIB
+_EXEMPT = "perdure.exempt"
+
+
+def exempt(scope: Scope) -> None:
+    """Leave a request's connection out of the limit until it is answered. The API has its own limit for those."""
+    scope[_EXEMPT] = True
 
 
 def bounded_protocol() -> type[asyncio.Protocol]:
@@ -16,8 +24,8 @@ def bounded_protocol() -> type[asyncio.Protocol]:
     uvicorn's own limit refuses the newest connection instead, so idle connections could lock out the health
     checks.
     """
-    # An ordered set. The connection whose client sent data most recently is at the end.
-    transports: dict[asyncio.Transport, None] = {}
+    # The connection whose client sent data most recently is at the end.
+    transports: dict[asyncio.Transport, Any] = {}
 
     def drop(transport: asyncio.Transport) -> None:
         del transports[transport]
@@ -26,16 +34,22 @@ def bounded_protocol() -> type[asyncio.Protocol]:
     class Bounded(H11Protocol):
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
-            transports[transport] = None
+            transports[transport] = self
             if len(transports) > _MOST_CONNECTIONS:
-                drop(next(iter(transports)))
+                counted = [each for each, protocol in transports.items() if not protocol.is_exempt]
+                for each in counted[:-_MOST_CONNECTIONS]:
+                    drop(each)
+
+        @property
+        def is_exempt(self) -> bool:
+            return self.cycle is not None and _EXEMPT in self.cycle.scope and not self.cycle.response_complete
 
         def connection_lost(self, exc: Exception | None) -> None:
             transports.pop(self.transport, None)
             super().connection_lost(exc)
 
         def data_received(self, data: bytes) -> None:
-            transports[self.transport] = transports.pop(self.transport, None)
+            transports[self.transport] = transports.pop(self.transport, self)
             super().data_received(data)
 
         def pause_writing(self) -> None:

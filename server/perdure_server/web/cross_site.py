@@ -1,4 +1,4 @@
-"""Keeps other web sites from posting to the dashboard, reading it, or putting it in a frame."""
+"""Keeps other web sites from using the API, posting to the dashboard, reading it, or putting it in a frame."""
 
 from urllib.parse import urlsplit
 
@@ -46,3 +46,21 @@ def require_own_origin(request: Request) -> None:
     is_own = site == "same-origin" if site else origin.partition("://")[2] == request.headers.get("host")
     if not is_own:
         raise Forbidden("this form was not sent from the dashboard itself, so nothing was done")
+
+
+def require_local_program(request: Request) -> None:
+    """On a server with no keys, refuse a request to the API unless the user or a local program has sent it."""
+    require_loopback_name(request)
+    refuse_forwarded(request)
+    headers = request.headers
+    site, origin = headers.get("sec-fetch-site", "none"), headers.get("origin")
+    if site not in ("none", "same-origin") or (origin and origin.partition("://")[2] != headers.get("host")):
+        raise Forbidden("this request comes from another site's page, which may use only signed addresses")
+
+
+def refuse_forwarded(request: Request) -> None:
+    """Refuse a request that a tunnel has brought, which would open a server with no keys to everyone."""
+    if any(name in request.headers for name in ("forwarded", "x-forwarded-for", "x-real-ip")):
+        raise Forbidden(
+            "through a proxy or a tunnel, a server with no keys serves only webhooks and signed addresses"
+        )

@@ -1,4 +1,4 @@
-"""The HTTP application, with its health checks and metrics, and the uvicorn server that runs it."""
+"""The HTTP application, with the API, the dashboard, health checks and metrics, and the uvicorn server that runs it."""
 
 import asyncio
 import logging
@@ -11,15 +11,18 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import Route
 
 from perdure._shared.errors import PerdureError, Unavailable
 from perdure_server.rpc.auth.access import VIEWERS, Caller, credential
 from perdure_server.rpc.backend import Backend
+from perdure_server.rpc.calls import Calls
 from perdure_server.rpc.listening import Protection
 from perdure_server.rpc.overload.budget import Budget
+from perdure_server.web.api.api_request import Shared
+from perdure_server.web.api.routes import Api
 from perdure_server.web.connection_limits import bounded_protocol
-from perdure_server.web.cross_site import peer_of, require_loopback_name
+from perdure_server.web.cross_site import peer_of, refuse_forwarded, require_loopback_name
 from perdure_server.web.dashboard.routes import Dashboard
 from perdure_server.web.http_statuses import http_status
 from perdure_server.web.metrics import Metrics, read_stored
@@ -28,16 +31,22 @@ _READY_SECONDS = 3
 
 
 class Site:
-    def __init__(self, backend: Backend, metrics: Metrics, protection: Protection) -> None:
+    def __init__(
+        self, backend: Backend, calls: Calls, metrics: Metrics, protection: Protection, *, is_private: bool
+    ) -> None:
+        """A private site, as that of an embedded server, serves only signed addresses and webhooks."""
         self._backend = backend
         self._metrics = metrics
         self._scrapes = Budget("requests for metrics", share=2, total=4, backlog=100)
-        routes: list[BaseRoute] = [
-            Route("/livez", self._live),
-            Route("/readyz", self._ready),
-            Route("/metrics", self._scrape),
-        ]
-        routes += Dashboard(backend, protection).routes
+        self._protection = protection
+        routes = Api(Shared(backend, calls, accepts_keys=not is_private)).routes
+        if not is_private:
+            routes += [
+                Route("/livez", self._live),
+                Route("/readyz", self._ready),
+                Route("/metrics", self._scrape),
+            ]
+            routes += Dashboard(backend, protection).routes
         self.application = Starlette(routes=routes, exception_handlers={PerdureError: _refuse})
 
     async def _live(self, _request: Request) -> Response:
@@ -67,6 +76,8 @@ class Site:
         caller = await self._backend.keyring.identify(digest, peer_of(request))
         if digest is None:
             require_loopback_name(request)
+            if self._protection.public_url:
+                refuse_forwarded(request)
         return caller
 
 

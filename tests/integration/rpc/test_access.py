@@ -58,6 +58,12 @@ EXPECTED = {
     "DeleteRun": (OPERATE, "NOT_FOUND"),
     "WriteLog": (OPERATE | WORK, "OK"),
     "ListLogs": (VIEW | WORK, "NOT_FOUND"),
+    "ReadStream": (VIEW, "NOT_FOUND"),
+    "ListStreams": (VIEW, "NOT_FOUND"),
+    "SignUrl": (VIEW | WORK, "NOT_FOUND"),
+    "ListWebhooks": (VIEW, "OK"),
+    "ListDeliveries": (VIEW, "NOT_FOUND"),
+    "DeleteWebhook": (ADMIN, "NOT_FOUND"),
     "GetSchedule": (VIEW, "NOT_FOUND"),
     "ListSchedules": (VIEW, "OK"),
     "ListTicks": (VIEW, "NOT_FOUND"),
@@ -73,6 +79,7 @@ EXPECTED = {
     "RevokeKey": (ADMIN, "NOT_FOUND"),
     # These RPCs come last, because they create things in the caller's own application under the same names.
     "CallEntity": (OPERATE, "OK"),
+    "PutWebhook": (ADMIN, "OK"),
     "PutSchedule": (OPERATE, "OK"),
     "PutPolicy": (ADMIN, "OK"),
 }

@@ -167,7 +167,7 @@ class Callers:
         }
         time = random.uniform(0.3, 2)
         for _ in range(random.randint(5, 9)):
-            # The long inputs fill several of a window's chunks.
+            # The long inputs fill several of a window's segments.
             item = self._mark("item") + "." * random.choice([0, 0, 2500])
             pipeline = _of_one_stage("window", "h", item, key="w", debounce=rules, labels={"tenant": "y"})
             self._start(time := time + random.choice([0, 0.05, 0.2, 0.7]), pipeline)

@@ -22,10 +22,12 @@ from perdure._worker.served_app import ServedHandler
 from perdure._worker.slots import Slots
 from perdure._worker.thread_pool import ThreadPool
 from perdure.v1 import worker_service_pb2 as wire
+from perdure.v1.web_service_pb2 import SignUrlRequest
 
 # If SIGINT or SIGTERM killed a handler's subprocess, the worker waits this long to see whether it got the
 # same signal and is draining. If so, the stage is handed back instead of failing.
 _SIGNAL_SECONDS = 1
+_CALL_SECONDS = 30
 
 
 class HandlerRunner:
@@ -89,7 +91,13 @@ class HandlerRunner:
         served = self._served[attempt.handler]
         read_outputs = partial(self._read_outputs, attempt)
         context = Context(
-            attempt.task, attempt.outbox, attempt.token, served.state, read_outputs, attempt.context_source
+            attempt.task,
+            attempt.outbox,
+            attempt.token,
+            served.state,
+            read_outputs,
+            self._sign_url,
+            attempt.context_source,
         )
         bridge = ThreadBridge(attempt, self._threads, self._loop)
 
@@ -132,6 +140,10 @@ class HandlerRunner:
         if task.cancelled() or task.exception():
             attempt.finish_without_result()
         self._on_stopped(attempt)
+
+    def _sign_url(self, request: SignUrlRequest) -> str:
+        url: str = self._connection.call("SignUrl", request, _CALL_SECONDS).url
+        return url
 
     def _read_outputs(self, attempt: Attempt, page_token: str) -> wire.ReadTaskResponse:
         return read_task_page(self._connection, attempt, wire.ReadTaskRequest(page_token=page_token))

@@ -207,7 +207,7 @@ class Reporter:
         try:
             response = self._deliver("Heartbeat", wire.HeartbeatRequest(leases=batch.values()))
         except PerdureError as error:
-            self._log_loss(f"the logs and progress of {len(batch)} attempts", error)
+            self._log_loss(f"the logs, chunks and progress of {len(batch)} attempts", error)
         else:
             apply_lease_states(list(batch), wire.HeartbeatResponse.FromString(response).leases, sent_at)
 

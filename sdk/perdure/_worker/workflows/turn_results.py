@@ -75,6 +75,7 @@ def _add_output(instance: WorkflowInstance, result: wire.Result) -> None:
     turn.shielded.extend(number for number in output.shielded if number <= recorded)
     turn.refused_signals.extend(output.refused_signals)
     turn.filled.extend(output.filled)
+    turn.chunks.extend(output.chunks)
     turn.patches.update(output.patches)
     turn.labels.update({key: value for key, value in output.labels.items() if value is not None})
     turn.deleted_labels.extend(key for key, value in output.labels.items() if value is None)
@@ -106,7 +107,7 @@ def _add_steps(instance: WorkflowInstance, turn: wire.TurnResult) -> None:
             stage_room -= len(new.start_run.stages)
 
     state.recorded_steps += len(steps)
-    turn.more |= bool(state.pending_steps)
+    turn.more |= bool(state.pending_steps) or state.output.is_full
 
 
 def _add_ending(instance: WorkflowInstance, turn: wire.TurnResult) -> None:

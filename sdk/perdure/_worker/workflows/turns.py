@@ -228,9 +228,8 @@ def _catch_up(
 
     def is_done() -> bool:
         has_seen_steps = instance.state.recorded_steps >= turn.step_count
-        return instance.loop.is_deadlocked or (
-            has_seen_steps and (instance.has_ended or instance.state.entries >= turn.entry_count)
-        )
+        has_seen_enough = instance.state.entries >= turn.entry_count or instance.state.output.is_full
+        return instance.loop.is_deadlocked or (has_seen_steps and (instance.has_ended or has_seen_enough))
 
     # The task carries only the records since the last accepted turn. They are usable only if the instance is
     # exactly at that point. Otherwise it fetches the history from where it is.

@@ -1,6 +1,7 @@
 """`perdure server`, which runs a server until it is told to stop."""
 
 import gc
+import resource
 import signal
 from pathlib import Path
 from typing import Annotated
@@ -16,11 +17,14 @@ from perdure_server.cli.options import (
     JsonLogs,
     LeaseSeconds,
     Listen,
+    PublicUrl,
     parse_duration,
 )
 from perdure_server.cli.process.allocator import configure_allocator
 from perdure_server.cli.process.log_format import log_to_stderr
 from perdure_server.cli.process.stop_signals import event_set_by
+
+_OPEN_FILES = 8_192
 
 
 def server(
@@ -31,10 +35,11 @@ def server(
         typer.Option(
             envvar="PERDURE_HTTP",
             metavar="HOST:PORT",
-            help="The address for the dashboard, health and metrics, or 'off'.",
+            help="The address for the HTTP API, the dashboard, health and metrics, or 'off'.",
             show_default=DEFAULT_HTTP,
         ),
     ] = None,
+    public_url: PublicUrl = None,
     lease_seconds: LeaseSeconds = 30,
     retention: Annotated[
         str | None,
@@ -58,6 +63,7 @@ def server(
 ) -> None:
     """Store and schedule runs, until SIGTERM or Ctrl-C."""
     configure_allocator()
+    _allow_many_connections()
     log_to_stderr(as_json=json_logs)
 
     async def serve() -> None:
@@ -74,7 +80,7 @@ def server(
             http=None if http == "off" else http or DEFAULT_HTTP,
             needs_http=bool(http),
             retention=parse_duration(retention, "--retention"),
-            protection=Protection(tls_cert, tls_key, behind_tls_proxy),
+            protection=Protection(tls_cert, tls_key, behind_tls_proxy, public_url or None),
         )
         async with serving(settings):
             # The objects made during start-up are never freed, so exclude them from garbage collection.
@@ -83,3 +89,12 @@ def server(
             await stop.wait()
 
     uvloop.run(serve())
+
+
+def _allow_many_connections() -> None:
+    """Raise the limit on open files, whose usual 1,024 is below what the readers of streams may take."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < allowed < _OPEN_FILES:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (min(most, _OPEN_FILES) if most > 0 else _OPEN_FILES, most)
+        )

@@ -1,25 +1,40 @@
-"""Stores what a worker sends while an attempt runs: log lines, progress, and secrets to mask."""
+"""Stores what a worker sends while an attempt runs: log lines, progress, chunks, and secrets to mask."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from perdure._shared import limits, truncation, validation
+from perdure._shared.errors import InvalidRequest
 from perdure.v1 import run_pb2, worker_service_pb2
 from perdure_server.core.changes import LogLine
 from perdure_server.core.costs import LINE_COST
 from perdure_server.core.decision import DecisionContext
+from perdure_server.core.model.lease import Lease
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload
-from perdure_server.core.runs import run_context
+from perdure_server.core.runs import run_context, streams
 
 _LOG_FULL = f"more than {limits.LOG_LINES} lines were logged{truncation.CUT_MARKER}"
 _YEAR_10000 = 253_402_300_800
 
 
-def check(notes: worker_service_pb2.Notes) -> None:
-    """Raise `InvalidRequest` if the progress is invalid. Log lines and secrets are never refused."""
+def has_gap(stage: Stage, notes: worker_service_pb2.Notes) -> bool:
+    """Return whether the worker has sent chunks that are not stored, as after a restore of the database."""
+    return stage.lease is not None and notes.chunks_before > stage.lease.chunk_count
+
+
+def check(stage: Stage, notes: worker_service_pb2.Notes) -> None:
+    """Raise `InvalidRequest` if the progress or a chunk is invalid. Log lines and secrets are never refused."""
     if notes.progress_json:
         validation.check_json(notes.progress_json, "progress", limits.PROGRESS_BYTES)
+    if notes.chunks:
+        if stage.workflow is not None:
+            raise InvalidRequest("a workflow's chunks must be in its turn's result")
+        assert stage.lease is not None
+        new = _new_chunks(stage.lease, notes)
+        validation.check_streamed(
+            stage.lease.chunk_count + len(new), stage.lease.chunk_bytes + streams.check(new)
+        )
 
 
 def save_logs(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: DecisionContext) -> None:
@@ -49,14 +64,29 @@ def save_logs(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: Deci
         ctx.touch(run, stage)
 
 
-def save_progress(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: DecisionContext) -> None:
-    """Store progress that has passed `check`, and restart the attempt's progress timeout."""
-    assert stage.lease is not None
-    if text := notes.progress_json:
-        stage.lease.progress_at = ctx.now
+def save_work(run: Run, stage: Stage, notes: worker_service_pb2.Notes, ctx: DecisionContext) -> None:
+    """Store the chunks and the progress of notes that have passed `check`. Progress restarts the progress timeout."""
+    lease = stage.lease
+    assert lease is not None
+    # A repeat of an old request can arrive late. Its progress must not pass for that of the later chunks.
+    is_outdated = (
+        notes.HasField("chunks_before") and notes.chunks_before + len(notes.chunks) < lease.chunk_count
+    )
+
+    if new := _new_chunks(lease, notes):
+        first = streams.append(run, stage, new, ctx)
+        stage.first_unsaved_chunk = stage.first_unsaved_chunk or first
+        lease.chunk_count += len(new)
+        lease.chunk_bytes += sum([truncation.size_of(each.value_json) for each in new])
+    if (text := notes.progress_json) and not is_outdated:
+        lease.progress_at, stage.first_unsaved_chunk = ctx.now, 0
         stage.progress_size = truncation.size_of(text)
         ctx.store_for_stage(run, stage, Payload.PROGRESS, text)
-        ctx.touch(run, stage)
+
+
+def _new_chunks(lease: Lease, notes: worker_service_pb2.Notes) -> Sequence[worker_service_pb2.NewChunk]:
+    repeated = lease.chunk_count - notes.chunks_before if notes.HasField("chunks_before") else 0
+    return notes.chunks[repeated:]
 
 
 def warn(run: Run, stage: Stage, message: str, ctx: DecisionContext) -> None:

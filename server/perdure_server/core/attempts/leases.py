@@ -28,7 +28,7 @@ from perdure_server.core.model.lease import Lease
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.model.workflow import LostTurn
-from perdure_server.core.runs import run_context
+from perdure_server.core.runs import run_context, streams
 from perdure_server.core.workflows import history
 
 # A renewal that would extend the lease by less than this fraction of a lease period is not written.
@@ -99,6 +99,8 @@ def _grant(
     if stage.deadline is not None:
         timeout = min(timeout or inf, max(stage.deadline - ctx.now, _SHORTEST_TIMEOUT))
 
+    # Until now, a late result of an attempt whose lease had expired would have counted, and its chunks with it.
+    streams.withdraw_unsaved(run, stage, ctx)
     stage.attempt_count += 1
     stage.lease = lease = Lease(
         nonce=nonce,
@@ -160,7 +162,7 @@ def stage_for_token(run: Run, token: Token, ctx: DecisionContext) -> Stage | Non
 
 
 def renew(run: Run, token: Token, notes: Notes, ctx: DecisionContext) -> None:
-    """Apply a heartbeat: store its logs and progress, and extend the lease unless it has expired."""
+    """Apply a heartbeat: store its logs, chunks and progress, and extend the lease unless it has expired."""
     if (cancelled := token.stopping_in(run)) and cancelled.lease is not None:
         cancelled.due_at = cancelled.lease.expires_at = ctx.now + ctx.lease_seconds
         ctx.touch(run, cancelled)
@@ -173,14 +175,17 @@ def renew(run: Run, token: Token, notes: Notes, ctx: DecisionContext) -> None:
         return
 
     heartbeat_data.save_logs(run, stage, notes, ctx)
+    if heartbeat_data.has_gap(stage, notes):
+        lose_now(run, stage, ctx)
+        return
     try:
-        heartbeat_data.check(notes)
+        heartbeat_data.check(stage, notes)
     except InvalidRequest as error:
         concurrency_slots.retain(run, stage, ctx)
         fail(run, stage, failures.from_refusal(error), ctx)
         return
 
-    heartbeat_data.save_progress(run, stage, notes, ctx)
+    heartbeat_data.save_work(run, stage, notes, ctx)
     extend(run, stage, ctx)
 
 
@@ -218,6 +223,7 @@ def release(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     """Requeue a stage that its worker has handed back, without using a retry. Do nothing if the lease has expired."""
     if stage.status is StageStatus.RUNNING:
         transitions.record_attempt(run, stage, AttemptOutcome.RELEASED, ctx)
+        streams.withdraw_unsaved(run, stage, ctx)
         stage.lease = None
         transitions.requeue(run, stage, 0, ctx)
 
@@ -288,6 +294,7 @@ def fail(
         progress.fail(run, stage, error, ctx)
     else:
         failures.set_error(run, stage, error, ctx)
+        streams.withdraw_unsaved(run, stage, ctx)
         transitions.requeue(run, stage, use_retry(stage, retry, failure, ctx), ctx)
 
 

@@ -1,26 +1,18 @@
 """The `Poll` option: checks each fetch's output against the condition, and schedules the next fetch."""
 
-import json
-import re
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from perdure._shared.enums import StageStatus
 from perdure._shared.validation import poll_interval
 from perdure.v1 import pipeline_pb2
+from perdure_server.core import json_paths
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
 from perdure_server.core.kinds.handler import HandlerKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 
-
-class _Number(str):
-    """A JSON number as the worker spelled it, so that no digit is lost."""
-
-
-_DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number)
-_INDEX = re.compile("[0-9]{1,9}")
 _LITERALS = {None: "null", True: "true", False: "false"}
 
 
@@ -29,14 +21,10 @@ def condition_is_met(poll: pipeline_pb2.Poll, fetches: int, output_json: str) ->
     if fetches < poll.min_attempts:
         return False
 
-    value = _DECODER.decode(output_json)
-    for segment in poll.path.split(".") if poll.path else ():
-        if isinstance(value, dict) and segment in value:
-            value = value[segment]
-        elif isinstance(value, list) and _INDEX.fullmatch(segment) and int(segment) < len(value):
-            value = value[int(segment)]
-        else:
-            return False
+    try:
+        value = json_paths.follow(json_paths.DECODER.decode(output_json), poll.path)
+    except LookupError:
+        return False
     return _equals(value, poll.equals) if poll.HasField("equals") else _is_nonempty(value)
 
 
@@ -53,7 +41,7 @@ def sleep_until_next(
 def _equals(value: Any, wanted: str) -> bool:
     if isinstance(value, dict | list):
         return False
-    if isinstance(value, _Number) and _is_same_number(value, wanted):
+    if isinstance(value, json_paths.Number) and _is_same_number(value, wanted):
         return True
     text: str = value if isinstance(value, str) else _LITERALS[value]
     return text.casefold() == wanted.casefold()

@@ -57,8 +57,8 @@ def _report(run: Run, token: Token, result: Result, digest: str | None, ctx: Dec
     assert lease is not None
     if local is not None and result.kept_results < lease.kept_results:
         return True
-    if result.kept_results > lease.kept_results:
-        # The database has gone back to a moment within this turn, so the worker has seen a history that is not stored.
+    if result.kept_results > lease.kept_results or heartbeat_data.has_gap(stage, result.notes):
+        # The database has gone back to a moment within this attempt, and has lost what the worker sent since.
         leases.lose_now(run, stage, ctx)
         return False
 
@@ -126,19 +126,19 @@ def spawn(
 ) -> int:
     """Add children to a stage that is still running, and return how many of them were new."""
     stage = leases.stage_for_token(run, token, ctx)
-    if stage is None:
+    if stage is None or heartbeat_data.has_gap(stage, notes):
         raise Conflict(SUPERSEDED)
 
     if stage.workflow is not None:
         raise InvalidRequest("a workflow adds stages by its turns")
-    heartbeat_data.check(notes)
+    heartbeat_data.check(stage, notes)
     fresh = _not_yet_spawned(run, stage, given)
     planned = planning.plan(run, fresh, stage)
     for new, message in zip(planned, fresh, strict=True):
         new.fingerprint = fingerprint(message)
 
     heartbeat_data.save_logs(run, stage, notes, ctx)
-    heartbeat_data.save_progress(run, stage, notes, ctx)
+    heartbeat_data.save_work(run, stage, notes, ctx)
     leases.extend(run, stage, ctx)
     progress.advance(run, progress.add(run, planned, stage, ctx), ctx)
     return len(planned)
@@ -149,8 +149,8 @@ def _apply(run: Run, stage: Stage, result: Result, ctx: DecisionContext, *, keep
         run_context.mask_patch(run, patch, ctx)
     if result.HasField("notes"):
         heartbeat_data.save_logs(run, stage, result.notes, ctx)
-        heartbeat_data.check(result.notes)
-        heartbeat_data.save_progress(run, stage, result.notes, ctx)
+        heartbeat_data.check(stage, result.notes)
+        heartbeat_data.save_work(run, stage, result.notes, ctx)
 
     match result.WhichOneof("outcome"):
         case "turn":
@@ -186,6 +186,7 @@ def _succeed(
 
     transitions.record_attempt(run, stage, AttemptOutcome.SUCCEEDED, ctx)
     stage.lease = stage.error = None
+    stage.first_unsaved_chunk = 0
     if poll is not None:
         HandlerKind.of(stage).poll_count += 1
     run_context.apply(run, patch, ctx)

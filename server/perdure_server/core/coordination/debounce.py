@@ -18,8 +18,8 @@ from perdure_server.core.payloads import Payload, PayloadKey
 from perdure_server.core.runs import labels, run_context
 from perdure_server.core.runs.starting import PreparedRun
 
-# A start rewrites only the window's last chunk, so its cost does not grow with the window.
-_CHUNK_BYTES = 4 * limits.KIB
+# A start rewrites only the window's last segment, so its cost does not grow with the window.
+_SEGMENT_BYTES = 4 * limits.KIB
 # The most that a list's hints take for one pair of a count and an item's hints, besides those hints.
 _PAIR_BYTES = 20
 
@@ -96,16 +96,16 @@ def close(run: Run, store: CoordinationStore, ctx: DecisionContext) -> None:
     if (window := run.window) is None:
         return
     if window.keeps_all:
-        chunks = [store.payload(_chunk_key(run, number)) for number in range(window.chunk_count)]
-        pairs = [pair for chunk in chunks for pair in json.loads(hints.of(chunk))]
+        segments = [store.payload(_segment_key(run, number)) for number in range(window.segment_count)]
+        pairs = [pair for segment in segments for pair in json.loads(hints.of(segment))]
         merged = [(sum(count for count, _ in same), each) for each, same in groupby(pairs, itemgetter(1))]
         text = hints.attach(
-            f"[{','.join(chunk[1:-1] for chunk in chunks)}]",
+            f"[{','.join(segment[1:-1] for segment in segments)}]",
             f"list{_compact(merged)}" if any(each for _, each in merged) else "",
         )
         transitions.save_input(run, store.with_stages(run).stages[0], text, ctx)
-        for number, chunk in enumerate(chunks):
-            ctx.changes.dropped_chunks[run.id, number] = len(chunk)
+        for number, segment in enumerate(segments):
+            ctx.changes.dropped_segments[run.id, number] = len(segment)
     run.window = None
     ctx.touch(run)
 
@@ -130,12 +130,12 @@ def _count_start(
 
 
 def _append(run: Run, window: Window, item: str, store: CoordinationStore, ctx: DecisionContext) -> None:
-    """Add an input to the last chunk, which is a JSON list. A chunk's hints are its pairs of a count and hints."""
-    if window.chunk_count and window.chunk_size < _CHUNK_BYTES:
-        chunk = store.payload(_chunk_key(run, window.chunk_count - 1))
-        text, pairs = f"{chunk[:-1]},{item}]", json.loads(hints.of(chunk))
+    """Add an input to the last segment, which is a JSON list. A segment's hints are its pairs of a count and hints."""
+    if window.segment_count and window.segment_size < _SEGMENT_BYTES:
+        segment = store.payload(_segment_key(run, window.segment_count - 1))
+        text, pairs = f"{segment[:-1]},{item}]", json.loads(hints.of(segment))
     else:
-        window.chunk_count += 1
+        window.segment_count += 1
         text, pairs = f"[{item}]", []
 
     if pairs and pairs[-1][1] == hints.of(item):
@@ -144,14 +144,14 @@ def _append(run: Run, window: Window, item: str, store: CoordinationStore, ctx: 
         pairs.append([1, hints.of(item)])
         window.hints_size += _hints_size(item)
 
-    chunk = hints.attach(text, _compact(pairs))
-    window.chunk_size = hints.size_with(chunk)
+    segment = hints.attach(text, _compact(pairs))
+    window.segment_size = hints.size_with(segment)
     window.json_size += truncation.size_of(item) + 1
-    ctx.store(_chunk_key(run, window.chunk_count - 1), chunk)
+    ctx.store(_segment_key(run, window.segment_count - 1), segment)
 
 
-def _chunk_key(run: Run, number: int) -> PayloadKey:
-    return (run.id, number, Payload.CHUNK.value)
+def _segment_key(run: Run, number: int) -> PayloadKey:
+    return (run.id, number, Payload.SEGMENT.value)
 
 
 def _hints_size(item: str) -> int:

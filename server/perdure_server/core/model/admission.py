@@ -90,9 +90,9 @@ class Window:
     start_count: int = 0
     is_full: bool = False
 
-    # With `keeps_all`, the inputs are stored in chunks, as CHUNK payloads. The sizes are in bytes: of the last chunk,
-    # and of the JSON and the hints that the whole list will have.
-    chunk_count: int = 0
-    chunk_size: int = 0
+    # With `keeps_all`, the inputs are stored in segments, as SEGMENT payloads. The sizes are in bytes: of the last
+    # segment, and of the JSON and the hints that the whole list will have.
+    segment_count: int = 0
+    segment_size: int = 0
     json_size: int = 1
     hints_size: int = 0

@@ -41,6 +41,9 @@ class Lease:
     local_steps_from: int = 0
     # How many results of that turn have been stored and have kept the lease.
     kept_results: int = 0
+    # How many chunks of the attempt have been stored, and their size.
+    chunk_count: int = 0
+    chunk_bytes: int = 0
 
     @property
     def allows_local_steps(self) -> bool:

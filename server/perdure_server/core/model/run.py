@@ -147,6 +147,9 @@ class Run:
     unread_count: int = 0
     # How many calls have no answer yet, whether or not a wait has taken them.
     open_call_count: int = 0
+    # The offsets of the latest chunk in any of the run's streams, resets included, and of the latest reset.
+    last_offset: int = 0
+    last_reset: int = 0
     # How often any of the run's workflows continued as new under the first release, which made this count part of its
     # idempotency keys. See `idempotency.py`.
     released_continuations: int = 0

@@ -118,6 +118,12 @@ class Stage:
     # An ended stage has a lease only if it is a cancelled step whose handler has yet to stop.
     lease: Lease | None = None
 
+    # The offsets of the first of the stage's chunks that a rerun would withdraw, and of the first that another attempt
+    # would. Each is 0 if there is no such chunk. See `runs/streams.py`.
+
+    first_chunk: int = 0
+    first_unsaved_chunk: int = 0
+
     # The main part of the stage's idempotency key. See `idempotency.py`.
 
     key: str = ""

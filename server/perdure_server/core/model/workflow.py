@@ -81,6 +81,8 @@ class Workflow:
     cancel_entry: int = 0
     cancel_entry_at: float = 0.0
     asked_to_stop_at: float = 0.0
+    # The offset of the first chunk that the code emitted on the cancel entry, or 0.
+    first_chunk_on_cancel: int = 0
     # The numbers of the shielded steps that were still open when the code was cancelled.
     spared: list[int] = field(default_factory=list)
     # The positions of the cancelled or shielded steps that a compensation must wait for. Some may have ended.
@@ -172,6 +174,8 @@ class Step:
     undoes_nothing: bool = False
     # The position of one stage in `Stage.waits_for` that only needs to have begun. See `compensations.py`.
     begins_with: int | None = None
+    # The offset of the first chunk that the workflow's code emitted on this step's entry, or 0.
+    first_chunk_on_entry: int = 0
 
     @property
     def is_awaited(self) -> bool:

@@ -14,6 +14,7 @@ from perdure_server.core.kinds.signal_wait import SignalWaitKind, taken_by
 from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
+from perdure_server.core.runs import streams
 
 
 def descendants(run: Run, workflow: Stage) -> list[Stage]:
@@ -55,6 +56,7 @@ def downstream(
 def forget_history(run: Run, workflow: Stage, ctx: DecisionContext) -> None:
     """Remove an open workflow's steps and history, so that its code starts afresh. The caller then rebuilds."""
     remove(run, run.at(workflow.children), ctx)
+    streams.withdraw_all(run, workflow, ctx)
     workflow.workflow = None
 
 
@@ -75,12 +77,15 @@ def remove(
             and not isinstance(member.kind, WorkflowKind | SignalWaitKind)
         )
         outcome = (member.output_size, member.approval)
+        keeps_outcome = member in preserved and completed and is_single
+        if keeps_outcome:
+            streams.keep_all(member)
 
         _clear(run, member, ctx)
         member.removed = True
         if member in preserved:
             member.completions -= completed
-            if completed and is_single:
+            if keeps_outcome:
                 member.output_size, member.approval = outcome
         elif isinstance(member.kind, WorkflowKind) and member.kind.continuations:
             member.restarted_from = [*member.restarted_from, member.kind.continuations]
@@ -168,9 +173,10 @@ def _derived_state(stage: Stage) -> tuple[object, ...]:
 
 
 def _clear(run: Run, stage: Stage, ctx: DecisionContext) -> None:
-    """Make one stage PENDING, and drop its attempt, its outcome and its workflow's history."""
+    """Make one stage PENDING, and drop its attempt, its outcome, its chunks and its workflow's history."""
     transitions.supersede(run, stage, AttemptOutcome.RESET, ctx)
     stage.kind.reset(run, stage, ctx)
+    streams.withdraw_all(run, stage, ctx)
 
     stage.deadline = stage.began_at = stage.ended_at = stage.waiting_since = None
     stage.error = stage.approval = stage.workflow = None

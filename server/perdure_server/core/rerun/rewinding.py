@@ -24,7 +24,7 @@ from perdure_server.core.model.workflow import CancelState, EntryState, Step, Wo
 from perdure_server.core.payloads import Payload
 from perdure_server.core.rerun import resetting
 from perdure_server.core.waits import taken_signals
-from perdure_server.core.workflows import compensations
+from perdure_server.core.workflows import compensations, emitted_chunks
 
 
 @dataclass
@@ -309,6 +309,9 @@ def apply(plan: Plan, ctx: DecisionContext) -> None:
     signal_entries = {
         stage: _first_removed_signal(run, stage, entry) for stage, entry in plan.rewinds.items()
     }
+    for stage, entry in plan.rewinds.items():
+        if stage.first_chunk and stage.workflow is not None:
+            emitted_chunks.withdraw_from(run, stage, stage.workflow, entry, ctx)
     errors = {stage: stage.error for stage in plan.standing_failures}
     resetting.remove(
         run, [each for each in plan.removals if not each.removed], ctx, frozenset(plan.preserved)

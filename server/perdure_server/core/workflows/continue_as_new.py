@@ -9,6 +9,7 @@ from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.rerun import resetting
+from perdure_server.core.runs import streams
 from perdure_server.core.waits import taken_signals
 
 # Old log lines are deleted each time the workflow has continued as new this many times. The lines of at least this many
@@ -27,6 +28,8 @@ def apply(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     output_sizes = {each: each.output_size + each.progress_size + each.error_size for each in descendants}
     for each in descendants:
         taken_signals.discard(run, each, ctx)
+        streams.keep_all(each)
+    streams.keep_all(stage)
     resetting.forget_history(run, stage, ctx)
     kind = WorkflowKind.of(stage)
     kind.is_continuing = True

@@ -19,9 +19,9 @@ from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage, StopReason
 from perdure_server.core.model.workflow import CancelState, Workflow
-from perdure_server.core.runs import labels, run_context
+from perdure_server.core.runs import labels, run_context, streams
 from perdure_server.core.waits import calls, taken_signals
-from perdure_server.core.workflows import completion, history, steps
+from perdure_server.core.workflows import completion, emitted_chunks, history, steps
 
 _MAX_CHECKSUMS = 64
 _BACKGROUND_ERROR_BYTES = limits.KIB
@@ -145,6 +145,9 @@ def _check(stage: Stage, workflow: Workflow, turn: TurnResult, new_steps: int) -
         _check_number(filled.entry, turn.consumed, "filled", "entry")
         hints.check(hints.attach(filled.value_json, filled.value_hints), "filled")
 
+    if turn.chunks:
+        streams.check_of_turn(turn.chunks, turn.consumed)
+
     validation.check_count(len(turn.unmatched_names), limits.UNMATCHED_NAMES, "unmatched_names")
     if turn.patches or turn.published:
         validation.check_count(len({*workflow.patches, *turn.patches}), limits.PATCHES, "patches")
@@ -221,6 +224,8 @@ def _record_turn(
         workflow.background_error = truncation.cut(turn.background_error, _BACKGROUND_ERROR_BYTES)
         run.note_workflow(stage)
 
+    if turn.chunks:
+        emitted_chunks.store(run, stage, workflow, turn.chunks, ctx)
     for filled in turn.filled:
         _replace_payload(run, stage, filled, ctx)
     for refused in turn.refused_signals:

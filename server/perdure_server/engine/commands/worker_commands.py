@@ -10,7 +10,7 @@ from perdure_server.core.attempts import concurrency_slots, leases, results
 from perdure_server.core.attempts.tokens import Token
 from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.coordination import early_turns
-from perdure_server.core.costs import LINE_COST
+from perdure_server.core.costs import CHUNK_COST, LINE_COST
 from perdure_server.core.model.run import Run
 from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR, digest
 from perdure_server.core.workflows import history_pages, local_steps, local_terms
@@ -74,7 +74,7 @@ class _Renewal(_AttemptPart):
         return _cost_of_heartbeat_data(self._heartbeat_data) + self._size if self._size else 0
 
     def can_be_skipped(self) -> bool:
-        """Allow the renewal to be skipped if its run is locked, unless it carries logs, progress or secrets.
+        """Allow the renewal to be skipped if its run is locked, unless it carries heartbeat data.
 
         Otherwise one locked run would delay the whole heartbeat's answer, and the worker could lose its other
         leases.
@@ -315,11 +315,11 @@ def release_tasks(app: str, unsent: Iterable[wire.Task]) -> Report | None:
 def _cost_of_contents(result: wire.Result) -> int:
     started = sum(cost_of_stages(new.start_run.stages) for new in result.turn.steps)
     added = cost_of_stages(result.success.append) + cost_of_stages(result.turn.steps) + started
-    return added + _cost_of_heartbeat_data(result.notes)
+    return added + len(result.turn.chunks) * CHUNK_COST + _cost_of_heartbeat_data(result.notes)
 
 
 def _cost_of_heartbeat_data(notes: wire.Notes) -> int:
-    return (len(notes.logs) + len(notes.secrets_json)) * LINE_COST
+    return (len(notes.logs) + len(notes.secrets_json)) * LINE_COST + len(notes.chunks) * CHUNK_COST
 
 
 def _run_of(token: Token, app: str, txn: Transaction) -> Run:

@@ -25,11 +25,11 @@ RUN = (
     "traceparent", "tracestate", "outcomes_changed_in", "restarted_in", "context_changed_in",
     "pending_rerun", "rerun_awaits", "stopping", "noted_workflows", "stage_bytes",
     "snapshots", "changed_keys", "change_bytes", "label_changes", "is_waiting", "is_watched", "unrelayed_calls",
-    "open_call_count",
+    "open_call_count", "last_offset", "last_reset",
 )  # fmt: skip
 
 ADMISSION = ("slots", "is_replaced", "has_definition", "inherited_signals", "needs_successor", "successor")
-WINDOW = ("keeps_all", "start_count", "is_full", "chunk_count", "chunk_size", "json_size", "hints_size")
+WINDOW = ("keeps_all", "start_count", "is_full", "segment_count", "segment_size", "json_size", "hints_size")
 ENTITY_CALL = (
     "method",
     "deletes",
@@ -45,23 +45,24 @@ STAGE = (
     "in_workflow", "fingerprint", "failing", "follows_failure", "began_at", "ended_at", "outcome_changed_in",
     "output_size", "progress_size", "error", "error_size", "deadline", "waiting_since", "attempt_count",
     "key", "completions", "resets", "released_continuations", "stop_reason", "stop_error", "restarted_from",
+    "first_chunk", "first_unsaved_chunk",
 )  # fmt: skip
 LEASE = (
     "options", "nonce", "worker_id", "started_at", "expires_at", "progress_at", "timeout",
     "progress_timeout", "confirmed", "log_count", "backed_off_again", "ready_at", "tag", "local_steps_from",
-    "kept_results",
+    "kept_results", "chunk_count", "chunk_bytes",
 )  # fmt: skip
 WORKFLOW = (
     "seed", "started_at", "last_entry_at", "context_size", "entry_count", "consumed", "last_turn",
     "history_version", "rules", "patches", "snapshot", "cancel_state", "cancel_entry", "cancel_entry_at",
     "asked_to_stop_at", "spared", "unstopped", "held_compensation", "failed_at", "uncompensated", "stalls",
     "background_error", "restart", "restart_at", "next_input_size", "published", "published_at",
-    "unmatched_names", "lost_turn", "label_changes",
+    "unmatched_names", "lost_turn", "label_changes", "first_chunk_on_cancel",
 )  # fmt: skip
 STEP = (
     "number", "kind", "target", "asked_at", "input_size", "input_replaced", "entry_state", "entry",
     "entry_at", "given_up_at", "arrival", "place", "input_digest", "continuation", "is_cleanup",
-    "is_shielded", "undoes_nothing", "begins_with", "may_compensate",
+    "is_shielded", "undoes_nothing", "begins_with", "may_compensate", "first_chunk_on_entry",
 )  # fmt: skip
 FIRST_ATTEMPT = ("worker_id", "ready_at", "started_at", "ended_at", "outcome", "result_digest", "tag")
 APPROVAL = ("message", "decision")

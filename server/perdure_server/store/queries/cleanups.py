@@ -30,6 +30,7 @@ _CONTENTS = {
     tables.joined_starts: (),
     tables.context: ("json",),
     tables.logs: ("message",),
+    tables.chunks: ("json",),
 }
 
 

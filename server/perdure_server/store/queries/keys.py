@@ -49,3 +49,8 @@ def revoke(connection: Connection, key_id: str, app: str | None, now: float) -> 
         # The caller may have passed the secret key in place of its id, so the message shows only the first
         # characters.
         raise NotFound(f"there is no key with the id {quoted(key_id[:16])}; `perdure key list` shows the ids")
+
+
+def signing_key(connection: Connection) -> bytes:
+    """Return the key with which addresses are signed."""
+    return bytes.fromhex(connection.scalars(sa.select(tables.signing_key.c.secret)).one())

@@ -6,7 +6,7 @@ last, in a separate call of `bulk.write`, because they may touch rows that the o
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeVar
 
 from perdure._shared.enums import RunStatus
@@ -28,7 +28,7 @@ _OF_NO_STAGE = (
     Payload.STATE,
     Payload.NEW_STATE,
     Payload.ANSWER,
-    Payload.CHUNK,
+    Payload.SEGMENT,
 )
 _KINDS_OF_A_STAGE = [kind.value for kind in Payload if kind not in _OF_NO_STAGE]
 
@@ -64,6 +64,8 @@ def of_contents(changes: Changes) -> Iterator[bulk.Write]:
         )
     if changes.logs:
         yield from _logs(changes)
+    for some_chunks in in_groups(chain.from_iterable(changes.chunks.values())):
+        yield bulk.insert(tables.chunks, some_chunks)
     if changes.context_keys:
         yield from _context(changes)
     if changes.entities:
@@ -89,8 +91,8 @@ def removals(changes: Changes, now: float) -> Iterator[bulk.Write]:
         yield from _dropped_payloads(changes.dropped_signals, [Payload.SIGNAL.value])
     if changes.dropped_snapshots:
         yield from _dropped_payloads(changes.dropped_snapshots, [Payload.SNAPSHOT.value])
-    if changes.dropped_chunks:
-        yield from _dropped_payloads(changes.dropped_chunks, [Payload.CHUNK.value])
+    if changes.dropped_segments:
+        yield from _dropped_payloads(changes.dropped_segments, [Payload.SEGMENT.value])
     if changes.dropped_new_states:
         yield from _dropped_payloads(changes.dropped_new_states, [Payload.NEW_STATE.value])
     if changes.dropped_attempts:

@@ -117,6 +117,8 @@ class Dashboard:
         needs_key = await keyring.needs_key()
         if not (needs_key and self._protection.has_tls):
             cross_site.require_loopback_name(request)
+        if not needs_key and self._protection.public_url:
+            cross_site.refuse_forwarded(request)
         if request.method == "POST":
             cross_site.require_own_origin(request)
 

@@ -1,5 +1,6 @@
 """The changes since the first release."""
 
+import secrets
 from typing import Any
 
 import sqlalchemy as sa
@@ -16,7 +17,7 @@ _RELEASED_TABLES = (
 )  # fmt: skip
 _NEW_TABLES = (
     "schedules", "schedule_pipelines", "operations", "pieces", "cleanups", "policy_changes",
-    "joined_starts", "admission_queues", "watches", "entities",
+    "joined_starts", "admission_queues", "watches", "entities", "chunks", "webhooks", "deliveries", "signing_key",
 )  # fmt: skip
 
 
@@ -57,6 +58,8 @@ def upgrade() -> None:
     _add_keys()
     _add_calls()
     _add_entities()
+    _add_streams()
+    _add_web()
     if op.get_bind().dialect.name == "postgresql":
         _copy_privileges()
         _shut_out_released_servers()
@@ -280,3 +283,35 @@ def _add_entities() -> None:
     op.create_index(
         "perdure_entities_expiring", "perdure_entities", ["expires_at"], **_where("expires_at IS NOT NULL")
     )
+
+
+def _add_streams() -> None:
+    op.create_table(
+        "perdure_chunks",
+        sa.Column("run_id", Key, primary_key=True),
+        sa.Column("stream", Key, primary_key=True),
+        sa.Column("offset", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("stage", Key, nullable=False),
+        sa.Column("time", sa.Double, nullable=False),
+        sa.Column("json", sa.Text, nullable=False),
+    )
+    op.create_index("perdure_chunks_by_stage", "perdure_chunks", ["run_id", "stream", "stage", "offset"])
+
+
+def _add_web() -> None:
+    op.create_table(
+        "perdure_webhooks",
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("name", Key, primary_key=True),
+        sa.Column("definition", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "perdure_deliveries",
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("webhook", Key, primary_key=True),
+        sa.Column("is_refusal", sa.Boolean, primary_key=True),
+        sa.Column("id", Key, primary_key=True),
+        sa.Column("record", sa.LargeBinary, nullable=False),
+    )
+    signing_key = op.create_table("perdure_signing_key", sa.Column("secret", Key, primary_key=True))
+    op.bulk_insert(signing_key, [{"secret": secrets.token_hex(32)}])
