@@ -25,8 +25,11 @@ from perdure_server.cli.commands import (
     runs,
     schedules,
     server,
+    signed_urls,
     start,
+    streams,
     waits,
+    webhooks,
     worker,
 )
 from perdure_server.cli.errors import ErrorReportingGroup
@@ -43,8 +46,16 @@ cli = typer.Typer(
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Serve": [dev.dev, server.server, worker.worker, histories.replay],
-    "Look": [runs.runs, runs.show, runs.watch, logs.logs, runs.workers, histories.history],
-    "Start and answer": [start.start, start.schema, waits.signal, waits.call, waits.approve, waits.reject],
+    "Look": [runs.runs, runs.show, runs.watch, streams.stream, logs.logs, runs.workers, histories.history],
+    "Start and answer": [
+        start.start,
+        start.schema,
+        waits.signal,
+        waits.call,
+        waits.approve,
+        waits.reject,
+        signed_urls.url,
+    ],
     "Control": [
         control.cancel,
         control.pause,
@@ -62,6 +73,7 @@ for panel, commands in _PANELS.items():
 cli.add_typer(entities.commands, name="entity", rich_help_panel="Start and answer")
 cli.add_typer(schedules.commands, name="schedule", rich_help_panel="Start and answer")
 cli.add_typer(policies.commands, name="policy", rich_help_panel="Administer")
+cli.add_typer(webhooks.commands, name="webhook", rich_help_panel="Administer")
 cli.add_typer(keys.commands, name="key", rich_help_panel="Administer")
 cli.add_typer(databases.commands, name="db", rich_help_panel="Administer")
 add_examples(cli)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from perdure._shared.enums import AttemptOutcome, StageStatus, TickOutcome
+from perdure._shared.enums import AttemptOutcome, DeliveryOutcome, StageStatus, TickOutcome
 from perdure_server.core.model.entity import Entity, EntityKey
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
@@ -195,3 +195,5 @@ class Changes:
     lateness: list[float] = field(default_factory=list)
     # The ticks that were recorded: the application, the schedule's name and the outcome.
     ticks: list[tuple[str, str, TickOutcome]] = field(default_factory=list)
+    # The requests to webhooks that were listed: the application, the webhook's name and the outcome.
+    deliveries: list[tuple[str, str, DeliveryOutcome]] = field(default_factory=list)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from perdure._shared.enums import AttemptOutcome, StageStatus, TickOutcome
+from perdure._shared.enums import AttemptOutcome, DeliveryOutcome, StageStatus, TickOutcome
+from perdure_server.core.changes import RESETS, Chunk
 from perdure_server.engine.transaction import Transaction
-from perdure_server.views.fleet import schedules
+from perdure_server.views.fleet import schedules, webhooks
 from perdure_server.views.fleet.backlog import Backlog, backlog
 from perdure_server.views.fleet.waiting_runs import WaitingRuns, waiting_runs
 from perdure_server.views.reader import ViewReader
@@ -28,11 +29,15 @@ class StoredMetrics(NamedTuple):
     backlog: Backlog
     schedules: list[str]
     waiting_runs: list[WaitingRuns]
+    webhooks: list[str]
 
 
 def read_stored(reader: ViewReader, _request: None) -> StoredMetrics:
     return StoredMetrics(
-        backlog(reader, None), schedules.first_names(reader, MOST_NAMED + 1), waiting_runs(reader, MOST_NAMED)
+        backlog(reader, None),
+        schedules.first_names(reader, MOST_NAMED + 1),
+        waiting_runs(reader, MOST_NAMED),
+        [view.webhook.name for view in webhooks.list_webhooks(reader, "").webhooks],
     )
 
 
@@ -53,6 +58,16 @@ class _AppMetrics:
         self._ticks = Counter(
             "perdure_ticks", "What became of schedules' ticks.", ["schedule", "outcome"], registry=registry
         )
+        self._chunks = Counter("perdure_chunks", "Chunks that were stored in streams.", registry=registry)
+        self._resets = Counter(
+            "perdure_stream_resets", "Times that a stage's chunks were withdrawn.", registry=registry
+        )
+        self._deliveries = Counter(
+            "perdure_webhook_requests",
+            "What became of requests to webhooks.",
+            ["webhook", "outcome"],
+            registry=registry,
+        )
         self.waits = Histogram(
             "perdure_wait_seconds",
             "Waits for a signal or an approval.",
@@ -67,6 +82,7 @@ class _AppMetrics:
             [(durations,), (self._losses,), *((attempts, each) for each in AttemptOutcome)]
         )
         self.schedules = NameLabel([(self._ticks, each) for each in _FINAL_TICK_OUTCOMES])
+        self.webhooks = NameLabel([(self._deliveries, each) for each in DeliveryOutcome])
         self._attempts, self._durations = cache(attempts.labels), cache(durations.labels)
 
     def note_attempt(self, handler: str, outcome: AttemptOutcome, seconds: float) -> None:
@@ -79,6 +95,14 @@ class _AppMetrics:
     def note_tick(self, schedule: str, outcome: TickOutcome) -> None:
         if outcome in _FINAL_TICK_OUTCOMES:
             self._ticks.labels(self.schedules.value_for(schedule), outcome).inc()
+
+    def note_chunks(self, chunks: list[Chunk]) -> None:
+        resets = [chunk.stream for chunk in chunks].count(RESETS)
+        self._chunks.inc(len(chunks) - resets)
+        self._resets.inc(resets)
+
+    def note_delivery(self, webhook: str, outcome: DeliveryOutcome) -> None:
+        self._deliveries.labels(self.webhooks.value_for(webhook), outcome).inc()
 
 
 class Metrics:
@@ -108,6 +132,10 @@ class Metrics:
                 self._of_app(app).waits.labels(_WAITS[status]).observe(seconds)
         for app, schedule, outcome in changes.ticks:
             self._of_app(app).note_tick(schedule, outcome)
+        for run_id, chunks in changes.chunks.items():
+            self._of_app(changes.runs[run_id].app).note_chunks(chunks)
+        for app, webhook, delivered in changes.deliveries:
+            self._of_app(app).note_delivery(webhook, delivered)
         for seconds in changes.lateness:
             self._lateness.observe(seconds)
 
@@ -117,6 +145,7 @@ class Metrics:
         queues = sorted(stored.backlog.queues, key=lambda queue: (not queue.workers, queue.handler))
         of_app.handlers.expect(queue.handler for queue in queues)
         of_app.schedules.expect(stored.schedules)
+        of_app.webhooks.expect(stored.webhooks)
 
         counted = generate_latest(of_app.registry) + generate_latest(self._common)
         return generate_latest(_Gauges(stored)) + counted

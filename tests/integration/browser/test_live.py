@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from perdure import Pipeline
+from perdure import Pipeline, Retry
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +33,21 @@ def test_updates_leave_what_is_being_typed_or_read_alone(site, page):
     page.keyboard.type("tence")
     expect(page.get_by_label("Comment")).to_have_value("half a sentence")
     expect(page.get_by_text("line 7")).to_be_visible()
+
+
+def test_a_stream_grows_on_its_page_stays_at_its_end_and_loses_what_is_withdrawn(site, page):
+    run = site.start(Pipeline("p").stage("a", "h", retry=Retry(1, 0.001)))
+    page.goto(f"/runs/{run.id}")
+    stream, task = page.locator("#stream"), site.raw.lease()
+
+    site.raw.heartbeat(task, chunks=[{"value_json": r'"line\n"'}] * 100)
+    expect(stream).to_contain_text("line")
+    site.raw.heartbeat(task, chunks=[{"value_json": "7"}])
+    expect(stream.locator("code")).to_be_in_viewport()
+
+    site.raw.fail(task, retryable=True)
+    site.raw.succeed(site.raw.lease(), notes={"chunks": [{"value_json": '"afresh"'}]})
+    expect(stream.locator("dd")).to_have_text("afresh")
 
 
 def test_a_page_says_when_the_server_is_gone(site, browser):

@@ -5,7 +5,8 @@ from urllib.parse import urldefrag
 import pytest
 from playwright.sync_api import expect
 
-from perdure import Client, Context, Failure, Pipeline, Policy, Stage
+from perdure import Client, Context, Failure, Pipeline, Policy, Stage, Webhook
+from tests.integration.web.test_webhooks import deliver
 
 pytestmark = pytest.mark.slow
 
@@ -94,6 +95,8 @@ def test_markup_stays_text_and_secrets_stay_masked_on_every_page_at_phone_width(
     def fail(given: dict, ctx: Context):
         ctx.values[MARKUP] = {MARKUP: text}
         ctx.log.error(text + "\x1b[2J\u202e")
+        ctx.emit(text + "\u202e" + long, stream=MARKUP)
+        ctx.emit(given, stream=MARKUP)
         ctx.save_progress(given)
         raise Failure(text, code=MARKUP, details={MARKUP: text})
 
@@ -116,6 +119,10 @@ def test_markup_stays_text_and_secrets_stay_masked_on_every_page_at_phone_width(
     site.client.schedules.trigger(MARKUP)
     site.client.policies.put(Policy(MARKUP, handler=MARKUP, pipeline=MARKUP, concurrency=1, per_label=MARKUP))
     site.client.log(MARKUP, labels=labels)
+    webhook = site.client.webhooks.put(
+        Webhook("W" * 100, verify="hmac", secret=SECRET, start=long, key=MARKUP)
+    )
+    deliver(webhook, MARKUP, SECRET)
 
     page = open_page(viewport={"width": 360, "height": 700})
     root = site.server.url

@@ -10,9 +10,9 @@ from perdure_server.cli import cli
 def invoke(cluster):
     """Gives a function that runs a `perdure` command in this process against the server, and checks its exit code."""
 
-    def run(*words, code=0):
+    def run(*words, code=0, input=None):
         env = {"PERDURE_ADDRESS": cluster.address, "FORCE_COLOR": None}
-        result = CliRunner().invoke(cli, list(map(str, words)), env=env, catch_exceptions=False)
+        result = CliRunner().invoke(cli, list(map(str, words)), input=input, env=env, catch_exceptions=False)
         assert result.exit_code == code, result.output
         return result
 

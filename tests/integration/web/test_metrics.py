@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lib.postgres import throwaway_postgres
 from lib.processes import Server, wait_until
-from perdure import AttemptOutcome, Client, Pipeline, Stage
+from perdure import AttemptOutcome, Client, Pipeline, Retry, Stage, Webhook
+from tests.integration.web.test_webhooks import SECRET, deliver
 from tests.support.cluster import Cluster, stage_when
 from tests.support.web import get
 
@@ -115,6 +118,31 @@ def test_started_and_skipped_ticks_are_counted(own_cluster):
     found = scrape(cluster.server)
     assert found["perdure_ticks_total", "STARTED", "s"] == 1
     assert found["perdure_ticks_total", "SKIPPED", "s"] == len(schedules.ticks("s")) - 1
+
+
+def test_chunks_resets_and_webhook_requests_are_counted_from_zero(own_cluster):
+    cluster = own_cluster()
+    webhook = cluster.client.webhooks.put(Webhook("pushes", verify="hmac", secret=SECRET, start="build"))
+
+    def counts():
+        found = scrape(cluster.server)
+        requests = {
+            key[1:]: value for key, value in found.items() if key[0] == "perdure_webhook_requests_total"
+        }
+        assert {name for _, name in requests} == {"pushes"}
+        outcomes = [requests[each, "pushes"] for each in ("ACCEPTED", "DUPLICATE", "IGNORED", "REFUSED")]
+        return found["perdure_chunks_total",], found["perdure_stream_resets_total",], outcomes
+
+    assert counts() == (0, 0, [0, 0, 0, 0])
+
+    cluster.start(Pipeline("p").stage("a", "h", retry=Retry(1, 0.001)))
+    cluster.raw.heartbeat(task := cluster.raw.lease(), chunks=[{"value_json": "1"}] * 3)
+    cluster.raw.fail(task, retryable=True)
+    cluster.raw.succeed(cluster.raw.lease(), notes={"chunks": [{"stream": "other", "value_json": "2"}] * 2})
+    for delivery_id, secret in (("1", SECRET), ("2", SECRET), ("2", SECRET), ("3", "wrong")):
+        deliver(webhook, delivery_id, secret)
+    assert deliver(replace(webhook, url=f"{webhook.url}-unknown"), "4")["code"].upper() == "NOT_FOUND"
+    assert counts() == (5, 1, [2, 1, 0, 1])
 
 
 def test_metrics_follow_the_keys_and_health_needs_none(own_cluster):

@@ -35,7 +35,17 @@ def signed_in(server, key):
 
 def test_nothing_is_shown_or_done_without_a_key(keyed):
     run = f"/runs/{keyed.run.id}"
-    pages = ["/", "/waiting", "/workers", "/policies", "/schedules", "/logs", run, f"{run}/stages/0/input"]
+    pages = [
+        "/",
+        "/waiting",
+        "/workers",
+        "/policies",
+        "/schedules",
+        "/webhooks",
+        "/logs",
+        run,
+        f"{run}/stages/0/input",
+    ]
     replies = [*(get(keyed, path) for path in pages), *(post(keyed, f"{run}/{each}") for each in CHANGES)]
 
     assert {(each.status, each.headers["location"].partition("?")[0]) for each in replies} == {

@@ -1,11 +1,12 @@
 """The commands that inspect runs and workers: `runs`, `show`, `watch` and `workers`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from perdure import Client, RunStatus
+from perdure import Client, PerdureError, Run, RunStatus
 from perdure._shared.endpoints import DEFAULT_ADDRESS
+from perdure._shared.status_codes import NO_SUCH_METHOD
 from perdure_server.cli import completion
 from perdure_server.cli.errors import ExitCode
 from perdure_server.cli.key_queue import waiting_behind
@@ -112,11 +113,21 @@ def show(
                 reader.unread_calls() if outline.unread_signals else set(),
             )
             commands = Commands(lasting_name, address)
-            print_lines(report(outline, waiters, commands, screen_width(), in_full=in_full))
+            print_lines(report(outline, waiters, _streams(run), commands, screen_width(), in_full=in_full))
             status = outline.run.status
 
     if exit_status:
         raise typer.Exit(_EXIT_OF_STATUS.get(status, ExitCode.RUN_OPEN))
+
+
+def _streams(run: Run[Any]) -> list[str]:
+    """Return the names of the run's streams. A server that is too old to have streams gives none."""
+    try:
+        return run.streams()
+    except PerdureError as error:
+        if str(error).startswith(NO_SUCH_METHOD):
+            return []
+        raise
 
 
 def watch(

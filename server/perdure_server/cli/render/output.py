@@ -23,6 +23,8 @@ _COLOURS = {
     "COMPLETED": "green",
     "FAILED": "red",
     "UPSTREAM_FAILED": "red",
+    "ACCEPTED": "green",
+    "REFUSED": "red",
     "ERROR": "red",
     "CRITICAL": "red",
     "RUNNING": "cyan",

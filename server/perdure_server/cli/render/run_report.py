@@ -7,6 +7,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from perdure import ErrorView, RunSummary
+from perdure._shared.limits import DEFAULT_STREAM
 from perdure_server.cli.key_queue import KeyQueue
 from perdure_server.cli.outline_reader import Outline
 from perdure_server.cli.render.next_steps import Commands, next_steps
@@ -17,6 +18,7 @@ from perdure_server.wording import compact_duration, counted, shortened
 _HEADLINE_LENGTH = 300
 _ERROR_LINES = 20
 _RUNS_NAMED = 3
+_STREAMS_NAMED = 10
 
 
 class Waiters(NamedTuple):
@@ -27,13 +29,18 @@ class Waiters(NamedTuple):
 
 
 def report(
-    outline: Outline, waiters: Waiters, commands: Commands, width: int | None, *, in_full: bool
+    outline: Outline,
+    waiters: Waiters,
+    streams: list[str],
+    commands: Commands,
+    width: int | None,
+    *,
+    in_full: bool,
 ) -> Iterator[Text]:
     yield from headline(outline.run)
     yield Text()
-    yield from table(
-        None, ([Text(name, "dim"), fact] for name, fact in _facts(outline, waiters).items() if fact), width
-    )
+    facts = _facts(outline, waiters, _streams(streams, commands))
+    yield from table(None, ([Text(name, "dim"), fact] for name, fact in facts.items() if fact), width)
     yield Text()
     yield from stage_tree(outline, width)
     if not outline.is_whole:
@@ -90,11 +97,22 @@ def advice(outline: Outline, commands: Commands) -> list[Text]:
     return [Text(), Text("Next", "bold"), *table(None, rows)] if rows else []
 
 
+def stream_names(names: list[str]) -> str:
+    return ", ".join(names[:_STREAMS_NAMED]) + (" and more" if names[_STREAMS_NAMED:] else "")
+
+
+def _streams(names: list[str], commands: Commands) -> str:
+    if not names:
+        return ""
+    command = commands.on_run("stream", *([] if DEFAULT_STREAM in names else names[:1]))
+    return f"{stream_names(names)} ({command})"
+
+
 def _is_too_long_for_headline(error: ErrorView) -> bool:
     return bool(error.traceback) or "\n" in error.message or len(error.message) > _HEADLINE_LENGTH
 
 
-def _facts(outline: Outline, waiters: Waiters) -> dict[str, str | None]:
+def _facts(outline: Outline, waiters: Waiters, streams: str) -> dict[str, str | None]:
     run = outline.run
     return {
         "Run": run.id,
@@ -111,6 +129,7 @@ def _facts(outline: Outline, waiters: Waiters) -> dict[str, str | None]:
         "Successor": run.successor and f"{run.successor}, which got its unread signals",
         "Unread signals": _unread(outline, waiters.calls),
         "Context": _context(outline),
+        "Streams": streams,
         "Stages": progress(outline),
     }
 

@@ -1,6 +1,7 @@
 """The commands that store and delete webhooks, start the run of a delivery, and list a delivery."""
 
 from perdure._shared import limits, step_identity, validation
+from perdure._shared.enums import DeliveryOutcome
 from perdure._shared.errors import NotFound
 from perdure._shared.truncation import quoted
 from perdure.v1 import pipeline_pb2, run_service_pb2
@@ -72,6 +73,8 @@ class ListDelivery(Command[bool]):
             stored.add_delivery(
                 txn.connection, self.app, self._webhook, txn.ctx.ids.make(txn.ctx.now), self._delivery
             )
+            outcome = wire.DeliveryOutcome.Name(self._delivery.outcome).removeprefix("DELIVERY_OUTCOME_")
+            txn.ctx.changes.deliveries.append((self.app, self._webhook, DeliveryOutcome(outcome)))
 
     def answer(self, txn: Transaction) -> bool:
         return True

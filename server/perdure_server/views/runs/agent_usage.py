@@ -1,9 +1,10 @@
-"""Reads the tokens and tool calls that a run's agents have used.
+"""Reads the tokens, tool calls and money that a run's agents have used.
 
 Each call of a model is a stage whose handler is named `AGENT.model`, and which saves its usage as progress.
 """
 
 import json
+import math
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -16,6 +17,7 @@ from perdure_server.views.stage_rows import present_in
 
 _SUFFIX = ".model"
 _LONGEST_PROGRESS = 200
+_COUNTS = ("input_tokens", "output_tokens", "tool_calls")
 _stage, _payload = tables.stages.c, tables.payloads.c
 
 
@@ -24,6 +26,8 @@ class ModelCall(NamedTuple):
     input_tokens: int
     output_tokens: int
     tool_calls: int
+    # In US dollars, if the agent works it out.
+    cost: float | None
 
 
 def model_calls(reader: ViewReader, run: Run) -> dict[int, ModelCall]:
@@ -41,7 +45,13 @@ def model_calls(reader: ViewReader, run: Run) -> dict[int, ModelCall]:
     found = {}
     for position, handler, text in reader.connection.execute(query):
         usage = json.loads(text or "null")
-        counts = [usage.get(name) for name in ModelCall._fields[1:]] if isinstance(usage, dict) else [None]
+        counts = [usage.get(name) for name in _COUNTS] if isinstance(usage, dict) else [None]
         if all(isinstance(count, int) for count in counts):
-            found[position] = ModelCall._make([handler.removesuffix(_SUFFIX), *counts])
+            found[position] = ModelCall._make(
+                [handler.removesuffix(_SUFFIX), *counts, _cost(usage.get("cost"))]
+            )
     return found
+
+
+def _cost(saved: object) -> float | None:
+    return float(saved) if isinstance(saved, int | float) and 0 <= saved < math.inf else None

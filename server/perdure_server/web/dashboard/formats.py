@@ -45,6 +45,13 @@ def ago(time: Time, now: float) -> str:
     return f"{duration(passed, 1)} ago" if passed > 0 else f"in {duration(-passed, 1)}"
 
 
+def dollars(amount: float) -> str:
+    """Keep four decimals of a small amount, since one call of a model often costs less than a cent."""
+    if 0 < amount < 0.0001:
+        return "<$0.0001"
+    return f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}"
+
+
 def without_middle(text: str, length: int) -> str:
     """Shorten a name by leaving out its middle, since long names tend to differ at their start or their end."""
     return text if len(text) <= length else f"{text[: length // 3]}…{text[length // 3 - length + 1 :]}"

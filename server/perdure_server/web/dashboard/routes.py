@@ -31,6 +31,7 @@ from perdure_server.web.dashboard.pages import (
     schedules,
     sign_in,
     stage,
+    webhooks,
 )
 from perdure_server.web.http_statuses import http_status
 
@@ -73,6 +74,8 @@ class Dashboard:
             ("/schedules", schedules.schedules, _GET),
             ("/schedule", schedules.schedule, _GET),
             ("/schedule/{action}", schedules.act, _POST),
+            ("/webhooks", webhooks.webhooks, _GET),
+            ("/webhook", webhooks.webhook, _GET),
             ("/logs", logs.logs, _GET),
         ]
         public_pages: list[tuple[str, Page, list[str]]] = [

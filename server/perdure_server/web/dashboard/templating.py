@@ -1,6 +1,7 @@
 """The Jinja environment. It escapes HTML in all that a template prints, and spells out invisible characters."""
 
 import secrets
+import shlex
 import zlib
 from importlib.resources import files
 from typing import Any
@@ -34,6 +35,7 @@ TEMPLATES.filters.update(
     ago=formats.ago,
     clock=formats.clock,
     counted=counted,
+    dollars=formats.dollars,
     duration=duration,
     enum=formats.enum_name,
     iso=formats.iso,
@@ -43,6 +45,7 @@ TEMPLATES.filters.update(
     seconds=formats.seconds,
     sentence=formats.sentence,
     settings=formats.settings,
+    shell_word=shlex.quote,
     short=shortened,
     spans=waterfall.spans_of,
     timing=formats.timing,
