@@ -24,6 +24,8 @@ type Client struct {
 	channel  *servers
 	service  pb.RunServiceClient
 	entities pb.EntityServiceClient
+	streams  pb.StreamServiceClient
+	web      pb.WebServiceClient
 
 	// pastFirstRelease is set once a server has shown that it is newer than the first release.
 	pastFirstRelease atomic.Bool
@@ -39,7 +41,13 @@ func NewClient(connection Connection) (*Client, error) {
 		return nil, err
 	}
 
-	client := &Client{channel: channel, service: pb.NewRunServiceClient(channel), entities: pb.NewEntityServiceClient(channel)}
+	client := &Client{
+		channel:  channel,
+		service:  pb.NewRunServiceClient(channel),
+		entities: pb.NewEntityServiceClient(channel),
+		streams:  pb.NewStreamServiceClient(channel),
+		web:      pb.NewWebServiceClient(channel),
+	}
 	client.open, client.close = context.WithCancel(context.Background())
 
 	return client, nil

@@ -10,16 +10,16 @@ import (
 	pb "perdure/perdurev1"
 )
 
-// Two loops send heartbeats. renewLoop renews leases and delivers notes (log lines, progress and new
-// secrets), and the server answers it at once. watchLoop keeps a heartbeat waiting at the server, to
-// learn of cancellations. That call is cancelled whenever there is a new attempt to watch, so it cannot
+// Two loops send heartbeats. renewLoop renews leases and delivers notes (log lines, chunks, progress
+// and new secrets), and the server answers it at once. watchLoop keeps a heartbeat waiting at the server,
+// to learn of cancellations. That call is cancelled whenever there is a new attempt to watch, so it cannot
 // be relied on to confirm a renewal or to deliver notes.
 const (
 	tick = 50 * time.Millisecond
 
 	// quietTime is how long an attempt runs before heartbeats include it, so that a short attempt costs
 	// no heartbeat. It is also how long after an attempt's last renewal its new log lines or progress
-	// make another heartbeat due.
+	// make another heartbeat due. A chunk makes one due at the next tick, since a reader may be waiting.
 	quietTime = 150 * time.Millisecond
 
 	// leastRenewalTime is the shortest timeout of a renewal call, however short the leases are.
@@ -31,14 +31,26 @@ const (
 
 func (s *session) renewLoop() {
 	for pause(s.lifetime, tick) {
-		if due := s.dueForRenewal(); len(due) > 0 {
-			// Give up after a quarter of the lease period, so that there is still time to renew at
-			// another server if this one has stopped answering.
-			ctx, cancel := context.WithTimeout(s.lifetime, max(fromSeconds(due[0].task.LeaseSeconds)/4, leastRenewalTime))
-			_ = s.logConnectivity(s.renew(ctx, due)) // If this fails, the next tick tries again.
-			cancel()
+		for s.renewDue() {
 		}
 	}
+}
+
+// renewDue sends a heartbeat if one is due, and tells whether a backlog calls for another at once. If
+// the heartbeat fails, the next tick tries again.
+func (s *session) renewDue() (hasBacklog bool) {
+	due := s.dueForRenewal()
+	if len(due) == 0 {
+		return false
+	}
+
+	// Give up after a quarter of the lease period, so that there is still time to renew at another
+	// server if this one has stopped answering.
+	ctx, cancel := context.WithTimeout(s.lifetime, max(fromSeconds(due[0].task.LeaseSeconds)/4, leastRenewalTime))
+	defer cancel()
+
+	return s.logConnectivity(s.renew(ctx, due)) == nil &&
+		slices.ContainsFunc(due, func(a *attempt) bool { return !a.notes.fitInOneBatch() })
 }
 
 // dueForRenewal returns the attempts that need a heartbeat now. If there are any, it adds the attempts
@@ -54,7 +66,7 @@ func (s *session) dueForRenewal() []*attempt {
 
 		switch {
 		case state.lease == leaseGone:
-		case !now.Before(state.renewAt), elapsed >= quietTime && !state.finished && !a.notes.empty():
+		case !now.Before(state.renewAt), !state.finished && (a.notes.hasChunks() || elapsed >= quietTime && !a.notes.empty()):
 			due = append(due, a)
 		case elapsed >= state.renewAt.Sub(now):
 			early = append(early, a)
@@ -68,15 +80,21 @@ func (s *session) dueForRenewal() []*attempt {
 	return append(due, early...)
 }
 
-// renew sends one heartbeat, with as many of the attempts' log lines, progress and secrets as fit.
+// renew sends one heartbeat, with as many of the attempts' notes as fit.
 func (s *session) renew(ctx context.Context, attempts []*attempt) error {
 	request := heartbeatFor(attempts)
 	batches := make([]notesBatch, len(attempts))
 
-	for index, size := 0, 0; index < len(attempts) && size < batchBytes; index++ {
-		batches[index] = attempts[index].notes.unsent()
-		request.Leases[index].Notes = batches[index].Notes
-		size += proto.Size(batches[index].Notes)
+	size := 0
+	for index, a := range attempts {
+		batch := a.notes.unsent()
+
+		added := proto.Size(batch.Notes)
+		if size > 0 && size+added > batchBytes {
+			break
+		}
+
+		batches[index], request.Leases[index].Notes, size = batch, batch.Notes, size+added
 	}
 
 	if err := s.sendHeartbeat(ctx, request, attempts); err != nil {
@@ -90,9 +108,8 @@ func (s *session) renew(ctx context.Context, attempts []*attempt) error {
 	return nil
 }
 
-// sendLogBacklog sends the attempt's log lines in heartbeats until the remaining lines fit in its
-// result.
-func (s *session) sendLogBacklog(a *attempt) {
+// sendBacklog sends the attempt's notes in heartbeats until the rest fit in its result.
+func (s *session) sendBacklog(a *attempt) {
 	for !a.notes.fitInOneBatch() {
 		if retryCall(s.lifetime, func(ctx context.Context) error { return s.renew(ctx, []*attempt{a}) }) != nil {
 			return

@@ -16,6 +16,11 @@ const (
 	maxPayloadBytes  = 2 * mib
 	maxContextBytes  = 1 * mib
 	maxProgressBytes = 256 * kib
+	maxChunkBytes    = 256 * kib
+	maxEmittedBytes  = 256 * mib
+	maxChunks        = 1_000_000
+	maxPayloadDepth  = 100
+	maxNameLength    = 255
 	maxLogLines      = 10_000
 	maxSlots         = 10_000
 	maxBatchResults  = 1_000
@@ -23,12 +28,20 @@ const (
 
 // The server accepts requests of up to 32 MiB, but nginx by default accepts only 1 MiB. Batches stay
 // below 1 MiB, so a larger request always contains a single result or spawn, with that attempt's log
-// lines, progress and secrets.
+// lines, chunks, progress and secrets.
 const (
 	maxMessageBytes = 22 * mib
 	batchBytes      = 512 * kib
 	logBatchBytes   = 192 * kib
+	chunkBatchBytes = 256 * kib
 	maxSecretBytes  = 4 * mib
+)
+
+// A handler that emits waits while maxUnsentChunkBytes are unacknowledged. Each chunk counts as
+// chunkOverheadBytes more than its text.
+const (
+	maxUnsentChunkBytes = 4 * mib
+	chunkOverheadBytes  = 128
 )
 
 // maxTextBytes is the length at which the worker truncates a log line or an error's text. It is at

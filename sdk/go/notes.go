@@ -1,15 +1,18 @@
 package perdure
 
 import (
+	"context"
 	"maps"
 	"slices"
 	"sync"
 
+	"google.golang.org/protobuf/proto"
+
 	pb "perdure/perdurev1"
 )
 
-// notesBuffer keeps an attempt's log lines, progress and new secrets until the server has acknowledged
-// them. All of these are safe to send twice.
+// notesBuffer keeps an attempt's log lines, chunks, progress and new secrets until the server has
+// acknowledged them. All of these are safe to send twice.
 type notesBuffer struct {
 	mu sync.Mutex
 
@@ -20,15 +23,16 @@ type notesBuffer struct {
 	secrets     map[string]bool
 	secretBytes int
 
-	// progress is a pointer so that markDelivered can tell the value that was sent from an equal value
-	// that was saved again since.
-	progress *string
+	work workQueue
+
+	// delivery is closed at the next acknowledgement. It is nil unless a handler is waiting for room.
+	delivery chan struct{}
 }
 
 // notesBatch is the part of a notesBuffer that one request carries.
 type notesBatch struct {
 	*pb.Notes
-	progress *string
+	progress *savedProgress
 }
 
 func (n *notesBuffer) addLine(line *pb.LogLine) {
@@ -72,25 +76,59 @@ func (n *notesBuffer) setProgress(text string) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 
-	n.progress = &text
+	n.work.addProgress(text)
+}
+
+// addChunk waits for room, and queues the chunk. It looks at ctx under the lock, so that no chunk is
+// added once the attempt has its result.
+func (n *notesBuffer) addChunk(ctx context.Context, chunk *pb.NewChunk) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+
+	for ctx.Err() == nil && n.work.weight >= maxUnsentChunkBytes {
+		if n.delivery == nil {
+			n.delivery = make(chan struct{})
+		}
+		delivery := n.delivery
+
+		n.mu.Unlock()
+		select {
+		case <-delivery:
+		case <-ctx.Done():
+		}
+		n.mu.Lock()
+	}
+
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+
+	return n.work.addChunk(chunk)
+}
+
+func (n *notesBuffer) hasChunks() bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+
+	return len(n.work.chunks) > 0
 }
 
 func (n *notesBuffer) empty() bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 
-	return len(n.lines) == 0 && len(n.secrets) == 0 && n.progress == nil
+	return len(n.lines) == 0 && len(n.secrets) == 0 && n.work.empty()
 }
 
 func (n *notesBuffer) fitInOneBatch() bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 
-	return n.lineBytes <= logBatchBytes
+	return n.lineBytes <= logBatchBytes && n.work.fitsInOneBatch()
 }
 
-// unsent returns the oldest log lines that fit in a batch, the progress, and every secret. Sending all
-// the secrets ensures that no text reaches the server before a secret that it contains.
+// unsent returns the oldest log lines, chunks and progress that fit in a batch, and every secret. Sending
+// all the secrets ensures that no text reaches the server before a secret that it contains.
 func (n *notesBuffer) unsent() notesBatch {
 	if n.empty() {
 		return notesBatch{}
@@ -99,10 +137,8 @@ func (n *notesBuffer) unsent() notesBatch {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 
-	unsent := notesBatch{Notes: &pb.Notes{SecretsJson: slices.Collect(maps.Keys(n.secrets))}, progress: n.progress}
-	if n.progress != nil {
-		unsent.ProgressJson = *n.progress
-	}
+	unsent := notesBatch{Notes: &pb.Notes{SecretsJson: slices.Collect(maps.Keys(n.secrets))}}
+	n.work.fill(&unsent)
 
 	size := 0
 	for _, line := range n.lines {
@@ -113,6 +149,22 @@ func (n *notesBuffer) unsent() notesBatch {
 	}
 
 	return unsent
+}
+
+// forResult returns the notes that go with the attempt's result. If heartbeats have failed to deliver
+// some chunks, it counts them as sent. The server then finds them missing and runs the stage again,
+// rather than accept a result whose stream has a gap.
+func (n *notesBuffer) forResult() *pb.Notes {
+	notes := n.unsent().Notes
+
+	n.mu.Lock()
+	defer n.mu.Unlock()
+
+	if emitted := n.work.emitted(); int(notes.GetChunksBefore())+len(notes.GetChunks()) < emitted {
+		return &pb.Notes{Logs: notes.GetLogs(), SecretsJson: notes.GetSecretsJson(), ChunksBefore: proto.Int32(int32(emitted))}
+	}
+
+	return notes
 }
 
 // markDelivered removes from the buffer what the server has acknowledged.
@@ -134,7 +186,10 @@ func (n *notesBuffer) markDelivered(sent notesBatch) {
 		}
 	}
 
-	if n.progress == sent.progress {
-		n.progress = nil
+	n.work.markDelivered(sent)
+
+	if n.delivery != nil {
+		close(n.delivery)
+		n.delivery = nil
 	}
 }

@@ -51,7 +51,7 @@ func TestTheReadmesProgramsInstallAndRunOutsideTheCheckout(t *testing.T) {
 	t.Parallel()
 
 	examples := readmeBlocks(t, "go")
-	equal(t, len(examples), 3)
+	equal(t, len(examples), 4)
 
 	worker, client := install(t, examples[0]), install(t, examples[1])
 	must(t, worker.Start())
@@ -62,6 +62,14 @@ func TestTheReadmesProgramsInstallAndRunOutsideTheCheckout(t *testing.T) {
 
 	must(t, worker.Process.Signal(syscall.SIGTERM))
 	must(t, worker.Wait())
+}
+
+func TestTheReadmesProgramFollowsItsOwnStream(t *testing.T) {
+	t.Parallel()
+
+	output, err := install(t, readmeBlocks(t, "go")[3]).Output()
+	must(t, err)
+	equal(t, string(output), "[one word after another]\n")
 }
 
 func TestTheReadmesClientCallsItsPythonWorkflowAndEntity(t *testing.T) {

@@ -48,7 +48,7 @@ func (s *session) nextBatch() (batch []*attempt) {
 			return batch
 		}
 
-		a.result.Notes = a.notes.unsent().Notes
+		a.result.Notes = a.notes.forResult()
 		if size += proto.Size(a.result); size > batchBytes && batch != nil {
 			s.leftOver = a
 			return batch

@@ -30,13 +30,15 @@ type session struct {
 	handlers map[string]*handler
 	slots    *slots
 
-	// There are three clients. service makes unary calls, so that a heartbeat never queues behind a
-	// report. leases has a batch stream to itself, because the worker ends its waiting Lease call by
-	// sending another, and both must reach the same server, even through a proxy. reports has a second
-	// batch stream.
+	// WorkerService has three clients. service makes unary calls, so that a heartbeat never queues
+	// behind a report. leases has a batch stream to itself, because the worker ends its waiting Lease
+	// call by sending another, and both must reach the same server, even through a proxy. reports has
+	// a second batch stream.
 	service pb.WorkerServiceClient
 	leases  pb.WorkerServiceClient
 	reports pb.WorkerServiceClient
+
+	web pb.WebServiceClient
 
 	accepting context.Context // Ends when the drain begins.
 	lifetime  context.Context // Ends when the drain is over.
@@ -66,6 +68,7 @@ func serve(serving, drainAllowed context.Context, options WorkerOptions, handler
 		service:   pb.NewWorkerServiceClient(channel),
 		leases:    pb.NewWorkerServiceClient(&batchChannel{servers: channel, lifetime: lifetime}),
 		reports:   pb.NewWorkerServiceClient(&batchChannel{servers: channel, lifetime: lifetime}),
+		web:       pb.NewWebServiceClient(channel),
 		accepting: accepting,
 		lifetime:  lifetime,
 		finished:  make(chan *attempt, options.Slots),
@@ -157,7 +160,7 @@ func (s *session) finish(a *attempt, result *pb.Result) {
 	}
 
 	s.running.Add(-1)
-	s.sendLogBacklog(a)
+	s.sendBacklog(a)
 
 	// During a drain, wait for this worker's own Lease call to end. Otherwise the server could answer
 	// that call with the very stage that this worker is handing back.

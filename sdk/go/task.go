@@ -191,7 +191,7 @@ func (t *Task) spawn(stages []Stage) error {
 		return err
 	}
 
-	// Only secrets go with this call. Logs and progress go with heartbeats, which keep them in order.
+	// Only secrets go with this call. Logs, chunks and progress go with heartbeats, which keep them in order.
 	request.Notes = &pb.Notes{SecretsJson: a.notes.unsent().GetSecretsJson()}
 
 	_, err = call(a.ctx, t.session.service.AppendStages, request)
@@ -229,7 +229,7 @@ func (t *Task) Progress(into any) (found bool, err error) {
 
 // SaveProgress stores up to 256 KiB for later attempts to resume from, and restarts the progress
 // timeout. The progress is sent in the background, and never reaches the server before the stages that
-// were spawned before it.
+// were spawned before it. It also covers the chunks emitted so far, so that a retry keeps them.
 func (t *Task) SaveProgress(value any) error {
 	progress, err := encode("the progress", value, maxProgressBytes)
 	if err != nil {

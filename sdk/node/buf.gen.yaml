@@ -6,6 +6,8 @@ inputs:
       - ../../proto/perdure/v1/batch_service.proto
       - ../../proto/perdure/v1/entity_service.proto
       - ../../proto/perdure/v1/run_service.proto
+      - ../../proto/perdure/v1/stream_service.proto
+      - ../../proto/perdure/v1/web_service.proto
       - ../../proto/perdure/v1/worker_service.proto
 plugins:
   - local: protoc-gen-ts_proto

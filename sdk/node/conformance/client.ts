@@ -32,6 +32,7 @@ const Order = z.object({
   signal: z.object({ name: z.string(), payload: z.unknown().optional() }).optional(),
   debounce: debounce.optional(),
   prefix: z.string().optional(),
+  after: z.int().optional(),
   delay: z.number().optional(),
   timeout: z.number().optional(),
 });
@@ -59,6 +60,20 @@ async function carryOut(client: Client, order: z.infer<typeof Order>): Promise<u
       const keys = [];
       for await (const each of client.entityKeys(name, { prefix: order.prefix })) keys.push(each);
       return keys;
+    }
+    case "read_stream": {
+      const chunks = [];
+      for await (const chunk of client
+        .run(order.run_id)
+        .stream(name, { after: order.after, timeoutSeconds })) {
+        chunks.push({
+          offset: chunk.offset,
+          stage: chunk.stage,
+          value: chunk.value,
+          is_reset: chunk.isReset,
+        });
+      }
+      return chunks;
     }
     default:
       throw new Error(`There is no order named '${order.do}'.`);

@@ -77,6 +77,34 @@ const growInput = z.object({
   folder: z.string().nullish(),
 });
 
+const emitStep = z.object({
+  do: z.enum(["emit", "flood", "save", "secret", "hold", "fail"]),
+  value: z.unknown().optional(),
+  stream: z.string().optional(),
+  count: z.int().default(0),
+  width: z.int().default(0),
+  folder: z.string().default(""),
+});
+
+async function takeStep(step: z.infer<typeof emitStep>, ctx: Context): Promise<void> {
+  switch (step.do) {
+    case "emit":
+      return ctx.emit(step.value, { stream: step.stream });
+    case "flood":
+      for (let number = 0; number < step.count; number++)
+        await ctx.emit(String(number).padStart(step.width, "0"));
+      return;
+    case "save":
+      return ctx.saveProgress(step.value);
+    case "secret":
+      return ctx.values.setSecret("secret", step.value);
+    case "hold":
+      return holdIn(step.folder, ctx);
+    case "fail":
+      throw new Failure("The step says to fail.", { code: "AGAIN" });
+  }
+}
+
 const handlers = [
   useClient,
   handler({ name: "echo" }, (input) => input),
@@ -152,6 +180,10 @@ const handlers = [
     await ctx.spawn(spawn);
     if (folder) await holdIn(folder, ctx);
     ctx.append(append);
+  }),
+
+  handler({ name: "emit", input: z.array(z.array(emitStep)) }, async (attempts, ctx) => {
+    for (const step of attempts[ctx.attempt - 1] ?? []) await takeStep(step, ctx);
   }),
 ];
 

@@ -2,6 +2,7 @@ export { Client, type ClientOptions, type Received, type StartOptions } from "./
 export type { Entity, EntityCallOptions } from "./client/entity.js";
 export type { Debounce, KeyOptions } from "./client/keys.js";
 export type { Run, RunCallOptions, SignalResult } from "./client/run.js";
+export type { Chunk, StreamOptions } from "./client/stream.js";
 export type {
   AttemptOutcome,
   AttemptView,
@@ -15,6 +16,7 @@ export * from "./errors.js";
 export type { AttemptOptions, Pipeline, Poll, Retry, Stage } from "./pipeline.js";
 export type { Schema } from "./schema.js";
 export type { ConnectionOptions } from "./settings.js";
+export type { Grant } from "./signed-url.js";
 export type { Context, Log, Outputs, Values } from "./worker/context.js";
 export { AwaitApproval, type Handler, type HandlerOptions, handler } from "./worker/handler.js";
 export type { WorkerOptions } from "./worker/options.js";

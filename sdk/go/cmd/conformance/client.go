@@ -24,6 +24,7 @@ type clientOrder struct {
 	ID      string  `json:"id,omitzero"`
 	IfOpen  string  `json:"if_open,omitzero"`
 	Prefix  string  `json:"prefix,omitzero"`
+	After   int64   `json:"after,omitzero"`
 	Delay   float64 `json:"delay,omitzero"`
 	Timeout float64 `json:"timeout,omitzero"`
 
@@ -107,6 +108,16 @@ func (o clientOrder) carryOut(ctx context.Context, client *perdure.Client) (valu
 			keys = append(keys, key)
 		}
 		return keys, nil
+
+	case "read_stream":
+		chunks := []map[string]any{}
+		for chunk, err := range client.Run(o.RunID).Stream(ctx, o.Name, o.After) {
+			if err != nil {
+				return nil, err
+			}
+			chunks = append(chunks, map[string]any{"offset": chunk.Offset, "stage": chunk.Stage, "value": chunk.Value, "is_reset": chunk.IsReset})
+		}
+		return chunks, nil
 
 	default:
 		err = fmt.Errorf("there is no order named %q", o.Do)

@@ -26,6 +26,7 @@ func main() {
 	perdure.Handle(worker, "trip", trip)
 	perdure.Handle(worker, "note", note)
 	perdure.Handle(worker, "grow", grow)
+	perdure.Handle(worker, "emit", emit)
 	perdure.Handle(worker, "client", useClient)
 
 	perdure.Handle(worker, "hurried", hold,

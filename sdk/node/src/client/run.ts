@@ -2,9 +2,13 @@ import { randomUUID } from "node:crypto";
 import { Failure, InvalidRequest, ResultTimeout } from "../errors.js";
 import { RunSummary, StagePart, type StageView } from "../generated/perdure/v1/run.js";
 import * as wire from "../generated/perdure/v1/run_service.js";
+import { ListStreamsRequest, ListStreamsResponse } from "../generated/perdure/v1/stream_service.js";
+import { SignUrlRequest, SignUrlResponse } from "../generated/perdure/v1/web_service.js";
 import { decodeOptional, encode } from "../json.js";
+import { type Grant, signUrlRequest } from "../signed-url.js";
 import { awaitResult } from "./result.js";
 import type { Service } from "./service.js";
+import { type Chunk, followStream, type StreamOptions } from "./stream.js";
 import { enumName, type RunView, recordedError, runView, type Unknown } from "./views.js";
 import { type ResultOptions, Wait } from "./wait.js";
 
@@ -13,6 +17,8 @@ const READ_STAGE = ["RunService/ReadStage", wire.ReadStageRequest, wire.ReadStag
 const SIGNAL_RUN = ["RunService/SignalRun", wire.SignalRunRequest, wire.SignalRunResponse] as const;
 const CALL_RUN = ["RunService/CallRun", wire.CallRunRequest, wire.CallRunResponse] as const;
 const CANCEL_RUN = ["RunService/CancelRun", wire.CancelRunRequest, wire.CancelRunResponse] as const;
+const LIST_STREAMS = ["StreamService/ListStreams", ListStreamsRequest, ListStreamsResponse] as const;
+const SIGN_URL = ["WebService/SignUrl", SignUrlRequest, SignUrlResponse] as const;
 
 /**
  * What became of a signal: it was DELIVERED to a waiting stage, BUFFERED until a stage waits for it, or
@@ -60,6 +66,27 @@ export class Run<Output = unknown> {
    */
   async result(options: ResultOptions = {}): Promise<Output> {
     return (await awaitResult(this.#service, this.id, new Wait(options))) as Output;
+  }
+
+  /**
+   * Yields a stream's stored chunks, and then each new one, through server restarts, until the run ends in any
+   * way. Call `result` afterwards to learn how it ended. A timeout is as in `result`.
+   */
+  stream(name = "output", options: StreamOptions = {}): AsyncIterable<Chunk> {
+    return followStream(this.#service, this.id, name, options);
+  }
+
+  /** Returns the names of the streams to which the run has emitted, in order, up to 100. */
+  async streams(): Promise<string[]> {
+    return (await this.#service.call(LIST_STREAMS, { runId: this.id })).names;
+  }
+
+  /**
+   * Returns a signed address, which allows one thing with no API key until it expires. Throws Conflict if the
+   * server does not know its public address.
+   */
+  async url(grant: Grant): Promise<string> {
+    return (await this.#service.call(SIGN_URL, signUrlRequest(this.id, grant))).url;
   }
 
   /** Reads the run and all of its stages. A large run takes several calls, and may change between them. */

@@ -18,6 +18,11 @@ const ERRORS: Partial<Record<status, typeof PerdureError>> = {
   [status.PERMISSION_DENIED]: Unauthorized,
 };
 
+/** Converts the server's refusal of a call to the error that the caller gets. */
+export function publicError(cause: RpcError): PerdureError {
+  return new (ERRORS[cause.code] ?? PerdureError)(cause.details, { cause });
+}
+
 /** An RPC's service and name, such as "RunService/GetRun", and the codecs of its messages. */
 export type Method<Request, Response> = readonly [string, MessageFns<Request>, MessageFns<Response>];
 
@@ -82,7 +87,7 @@ export class Service {
       } catch (error) {
         signal?.throwIfAborted();
         if (!(error instanceof RpcError)) throw error;
-        if (!error.transient) throw new (ERRORS[error.code] ?? PerdureError)(error.details, { cause: error });
+        if (!error.transient) throw publicError(error);
 
         await sleep(Math.max(Math.min(retryDelayMs(failures), deadline - performance.now()), 0));
         signal?.throwIfAborted();

@@ -1,6 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { status } from "@grpc/grpc-js";
-import { AppendStagesRequest, Failure } from "../generated/perdure/v1/worker_service.js";
+import type { SignUrlRequest } from "../generated/perdure/v1/web_service.js";
+import { AppendStagesRequest, Failure, Notes } from "../generated/perdure/v1/worker_service.js";
 import { InternalErrorCounter, RpcError, retryDelayMs } from "../rpc/status.js";
 import type { Lease, Spawn } from "./lease.js";
 import type { LeaseTable } from "./lease-table.js";
@@ -9,8 +10,8 @@ import { MAX_RESULT_BYTES, tooLarge } from "./reporting.js";
 import type { WorkerService } from "./service.js";
 
 /**
- * Makes the calls that a running handler waits for: spawning stages and reading pages of outputs. Each call
- * is retried until it is answered or the attempt is stopped.
+ * Makes the calls that a running handler waits for: spawning stages, reading pages of outputs and signing
+ * addresses. Each call is retried until it is answered or the attempt is stopped.
  */
 export class AttemptRequests {
   readonly #table: LeaseTable;
@@ -26,7 +27,20 @@ export class AttemptRequests {
   readPage(lease: Lease, id: number, pageToken: string): Promise<void> {
     return this.#callWithRetries(lease, async () => {
       const page = await this.#service.readTask(lease.token, pageToken);
-      this.#send({ kind: "answer", token: lease.token, id, page });
+      this.#send({ kind: "answer", token: lease.token, id, answer: page });
+    });
+  }
+
+  /** Signs an address. A refusal says nothing about the attempt, so it goes to the handler as an error. */
+  signUrl(lease: Lease, id: number, request: SignUrlRequest): Promise<void> {
+    const { token } = lease;
+    return this.#callWithRetries(lease, async () => {
+      try {
+        this.#send({ kind: "answer", token, id, answer: await this.#service.signUrl(request) });
+      } catch (error) {
+        if (!(error instanceof RpcError) || error.transient) throw error;
+        this.#send({ kind: "refusal", token, id, code: error.code, details: error.details });
+      }
     });
   }
 
@@ -42,14 +56,14 @@ export class AttemptRequests {
   async #append(lease: Lease, { id, stages }: Spawn): Promise<void> {
     // Send only the secrets with the spawn. Progress goes with the heartbeats that renew the lease, which are
     // sent one at a time, so that older progress never overwrites newer.
-    const notes = { ...lease.notes.peek(0), progressJson: "" };
+    const notes = Notes.create({ secretsJson: lease.notes.secrets });
     const request = { leaseToken: lease.token, stages, notes };
     const bytes = AppendStagesRequest.encode(request).finish().length;
     if (bytes > MAX_RESULT_BYTES) return this.#refuse(lease, tooLarge("The spawn", bytes));
 
     await this.#service.appendStages(request);
-    const progress = lease.spawns.shift()?.progressAfter;
-    if (progress) lease.notes.setProgress(progress);
+    lease.spawns.shift();
+    lease.notes.work.noteStoredSpawn();
     this.#send({ kind: "answer", token: lease.token, id });
   }
 

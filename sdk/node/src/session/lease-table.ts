@@ -81,6 +81,7 @@ export class LeaseTable {
     if (!lease.active) return;
 
     lease.stopReason = reason;
+    lease.notes.work.stop();
     this.#send({ kind: "stop", token: lease.token, reason });
   }
 
@@ -107,6 +108,7 @@ export class LeaseTable {
 
   /** Hands a stage back unfinished. */
   release(lease: Lease): void {
+    lease.notes.work.stop();
     lease.result ??= Result.create({ leaseToken: lease.token, released: {} });
   }
 }

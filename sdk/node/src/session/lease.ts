@@ -1,17 +1,16 @@
 import type { CancelReason } from "../errors.js";
 import type { Stage } from "../generated/perdure/v1/pipeline.js";
-import type { Failure, Result, Task } from "../generated/perdure/v1/worker_service.js";
+import type { Failure, NewChunk, Result, Task } from "../generated/perdure/v1/worker_service.js";
 import { InternalErrorCounter } from "../rpc/status.js";
 import { PendingNotes } from "./notes.js";
 
 /** How long an attempt runs before heartbeats include it, so that a short attempt costs no heartbeat. */
 const QUIET_MS = 150;
 
-/** Spawned stages that the server has yet to store, and any progress that was saved after them. */
+/** Spawned stages that the server has yet to store. */
 export interface Spawn {
   id: number;
   stages: Stage[];
-  progressAfter?: string;
 }
 
 /** One attempt, as the session's thread sees it. Times are milliseconds of the monotonic clock. */
@@ -25,7 +24,9 @@ export class Lease {
   readonly spawns: Spawn[] = [];
 
   /** Heartbeats leave this lease out until this time. */
-  readonly quietUntil: number;
+  quietUntil: number;
+  /** When a heartbeat last carried this lease's notes. */
+  notesSentAt = 0;
   renewAt: number;
   expiresAt: number;
 
@@ -38,8 +39,8 @@ export class Lease {
   refusal: Failure | undefined;
 
   /**
-   * Set once the handler has ended, or its stage is to be handed back. Log lines, progress and secrets are
-   * added only when the result is sent, since a heartbeat may deliver them before then.
+   * Set once the handler has ended, or its stage is to be handed back. Its notes are added only when the
+   * result is sent, since a heartbeat may deliver them before then.
    */
   result: Result | undefined;
   resultBytes = 0;
@@ -106,15 +107,15 @@ export class Lease {
     this.renewAt = Math.max(this.renewAt, sentAt + (leaseSeconds * 1000) / 3);
   }
 
-  /**
-   * Queues progress, to be sent once the server has stored all earlier spawns. If the progress were stored
-   * first, a retry that resumed from it would skip those spawns.
-   */
+  /** Queues progress, and restarts the progress timeout. */
   saveProgress(json: string): void {
     this.#progressedAt = performance.now();
+    this.notes.work.addProgress(json, this.spawns.length);
+  }
 
-    const lastSpawn = this.spawns.at(-1);
-    if (lastSpawn) lastSpawn.progressAfter = json;
-    else this.notes.setProgress(json);
+  /** Queues a chunk. A reader may be waiting for it, so the lease's quiet time ends. */
+  addChunk(chunk: NewChunk): void {
+    this.quietUntil = 0;
+    this.notes.work.addChunk(chunk);
   }
 }

@@ -1,8 +1,11 @@
+import type { status } from "@grpc/grpc-js";
 import type { CancelReason } from "../errors.js";
 import type { Stage } from "../generated/perdure/v1/pipeline.js";
+import type { SignUrlRequest } from "../generated/perdure/v1/web_service.js";
 import type {
   HandlerOffer,
   LogLine,
+  NewChunk,
   ReadTaskResponse,
   Result,
   Task,
@@ -28,10 +31,18 @@ export type Outcome = Pick<Partial<Result>, "success" | "failure" | "patch" | "b
 export type AttemptEvent =
   | { kind: "log"; line: LogLine }
   | { kind: "progress" | "secret"; json: string }
+  | { kind: "backlog"; memory: SharedArrayBuffer }
+  | { kind: "chunk"; chunk: NewChunk }
   | { kind: "outcome"; outcome: Outcome };
 
 /** A request from an attempt, which the session answers unless the attempt is stopped first. */
-export type AttemptRequest = { kind: "spawn"; stages: Stage[] } | { kind: "page"; pageToken: string };
+export type AttemptRequest =
+  | { kind: "spawn"; stages: Stage[] }
+  | { kind: "page"; pageToken: string }
+  | { kind: "url"; request: SignUrlRequest };
+
+/** The answer to a request: a page of outputs, a signed address, or nothing for a spawn. */
+export type Answer = ReadTaskResponse | string | undefined;
 
 /** A message from the handlers' thread to the session's thread. */
 export type ToSession =
@@ -43,6 +54,7 @@ export type ToSession =
 export type FromSession =
   | { kind: "tasks"; tasks: Task[] }
   | { kind: "stop"; token: string; reason: CancelReason }
-  | { kind: "answer"; token: string; id: number; page?: ReadTaskResponse }
+  | { kind: "answer"; token: string; id: number; answer?: Answer }
+  | { kind: "refusal"; token: string; id: number; code: status; details: string }
   | { kind: "warning"; text: string }
   | { kind: "drained" };

@@ -1,10 +1,10 @@
 import type { CancelReason } from "../errors.js";
 import { AttemptOutcome } from "../generated/perdure/v1/run.js";
-import { Failure, type LeaseState, type Renewal } from "../generated/perdure/v1/worker_service.js";
+import { Failure, type LeaseState } from "../generated/perdure/v1/worker_service.js";
 import { BATCH_BYTES, retryDelayMs } from "../rpc/status.js";
 import type { Lease } from "./lease.js";
 import type { LeaseTable } from "./lease-table.js";
-import { MAX_LOG_BYTES, notesBytes } from "./notes.js";
+import { type NotesBatch, notesBytes } from "./notes.js";
 import type { WorkerService } from "./service.js";
 
 const WATCH_SECONDS = 20;
@@ -20,10 +20,27 @@ const REASONS: Partial<Record<AttemptOutcome, CancelReason>> = {
   [AttemptOutcome.FAILED]: "REFUSED",
 };
 
+/** Chooses the notes for one heartbeat. Leases take turns, so that one flood cannot hold up the others. */
+function nextBatches(leases: Lease[]): Map<Lease, NotesBatch> {
+  const waiting = leases.filter((lease) => !lease.notes.empty && !lease.reporting);
+  const batches = new Map<Lease, NotesBatch>();
+  let bytes = 0;
+
+  for (const lease of waiting.sort((a, b) => a.notesSentAt - b.notesSentAt)) {
+    const batch = lease.notes.peek();
+    bytes += notesBytes(batch.notes);
+    if (bytes > BATCH_BYTES && batches.size > 0) break;
+
+    batches.set(lease, batch);
+    lease.notesSentAt = performance.now();
+  }
+  return batches;
+}
+
 /**
- * Keeps leases alive, with two kinds of Heartbeat. A renewal carries notes (log lines, progress and new
- * secrets) and is answered at once, so it confirms that the lease is held. A watch carries no notes and waits
- * at the server to learn of a cancellation, so it can be replaced by a new watch at any time.
+ * Keeps leases alive, with two kinds of Heartbeat. A renewal carries notes (log lines, chunks, progress and
+ * new secrets) and is answered at once, so it confirms that the lease is held. A watch carries no notes and
+ * waits at the server to learn of a cancellation, so it can be replaced by a new watch at any time.
  */
 export class Renewer {
   readonly #table: LeaseTable;
@@ -72,13 +89,8 @@ export class Renewer {
   }
 
   async #renew(leases: Lease[]): Promise<void> {
-    let bytes = 0;
-    const renewals = leases.map((lease): Renewal => {
-      const carries = bytes < BATCH_BYTES && !lease.notes.empty && !lease.reporting;
-      const notes = carries ? lease.notes.peek(MAX_LOG_BYTES) : undefined;
-      if (notes) bytes += notesBytes(notes);
-      return { leaseToken: lease.token, notes };
-    });
+    const batches = nextBatches(leases);
+    const renewals = leases.map((lease) => ({ leaseToken: lease.token, notes: batches.get(lease)?.notes }));
 
     // Give up after a third of the lease period, so that there is still time to renew at another server if
     // this one has stopped answering.
@@ -89,8 +101,8 @@ export class Renewer {
       const states = await this.#service.heartbeat({ leases: renewals, waitSeconds: 0 }, timeoutMs);
       this.#failures = 0;
       leases.forEach((lease, index) => {
-        const notes = renewals[index]?.notes;
-        if (notes) lease.notes.acknowledge(notes);
+        const batch = batches.get(lease);
+        if (batch) lease.notes.acknowledge(batch);
         this.#apply(lease, states[index], sentAt);
       });
     } catch (error) {
@@ -98,6 +110,9 @@ export class Renewer {
       this.#dropWatch();
     }
     this.#renewing = false;
+
+    // A backlog does not wait for the next tick.
+    if (this.#failures === 0 && leases.some((lease) => !lease.notes.fitInOneBatch)) this.tick();
   }
 
   async #startWatch(leases: Lease[]): Promise<void> {

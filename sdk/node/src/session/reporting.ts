@@ -4,7 +4,7 @@ import { BATCH_BYTES, RpcError, retryDelayMs, TooLargeForProxy } from "../rpc/st
 import type { Lease } from "./lease.js";
 import type { LeaseTable } from "./lease-table.js";
 import type { Outcome } from "./messages.js";
-import { MAX_LOG_BYTES, notesBytes } from "./notes.js";
+import { notesBytes } from "./notes.js";
 import type { WorkerService } from "./service.js";
 
 const MAX_REPORTS_IN_FLIGHT = 2;
@@ -15,10 +15,7 @@ const MAX_BATCH_RESULTS = 1000;
 const FIRST_HOLD_MS = 1000;
 const LONGEST_HOLD_MS = 30_000;
 
-/**
- * A result or a spawn of this size still fits in a request, with the attempt's log lines, progress and
- * secrets.
- */
+/** A result or a spawn of this size still fits in a request, with a batch of the attempt's notes. */
 export const MAX_RESULT_BYTES = 26 * 1024 * 1024;
 
 /** The failure for a result or a spawn that is over {@link MAX_RESULT_BYTES}. */
@@ -95,10 +92,10 @@ export class Reporter {
       if (!lease.result || lease.reporting || now < lease.reportAt) continue;
       if (lease.reportsAlone && batch.size > 0) continue;
       if (lease.result.released && !mayHandBack) continue;
-      // If the log lines do not fit in the report, heartbeats must first deliver them, a batch at a time.
-      if (lease.renewable && lease.notes.logBytes > MAX_LOG_BYTES) continue;
+      // If the notes do not fit in the report, heartbeats must first deliver them, a batch at a time.
+      if (lease.renewable && !lease.notes.fitInOneBatch) continue;
 
-      const notes = lease.notes.empty ? undefined : lease.notes.peek(MAX_LOG_BYTES);
+      const notes = lease.notes.forResult();
       bytes += lease.resultBytes + (notes ? notesBytes(notes) : 0);
       if (batch.size > 0 && (bytes > BATCH_BYTES || batch.size === MAX_BATCH_RESULTS)) break;
 

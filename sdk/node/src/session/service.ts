@@ -1,3 +1,4 @@
+import { SignUrlRequest, SignUrlResponse } from "../generated/perdure/v1/web_service.js";
 import * as wire from "../generated/perdure/v1/worker_service.js";
 import { BatchChannel } from "../rpc/batch-stream.js";
 import { Connection } from "../rpc/connection.js";
@@ -10,7 +11,7 @@ const WARNING_INTERVAL_MS = 30_000;
 
 const pathOf = (method: string) => `/perdure.v1.WorkerService/${method}`;
 
-/** Calls WorkerService. Each call is tried once, and rejects with an RpcError. */
+/** Makes a worker's calls. Each call is tried once, and rejects with an RpcError. */
 export class WorkerService {
   readonly #connection: Connection;
   /**
@@ -59,6 +60,12 @@ export class WorkerService {
   async readTask(leaseToken: string, pageToken: string): Promise<wire.ReadTaskResponse> {
     const bytes = wire.ReadTaskRequest.encode({ leaseToken, pageToken, history: undefined }).finish();
     return wire.ReadTaskResponse.decode(await this.#unary("ReadTask", bytes, CALL_TIMEOUT_MS));
+  }
+
+  async signUrl(request: SignUrlRequest): Promise<string> {
+    const bytes = SignUrlRequest.encode(request).finish();
+    const response = await this.#connection.unary("/perdure.v1.WebService/SignUrl", bytes, CALL_TIMEOUT_MS);
+    return SignUrlResponse.decode(response).url;
   }
 
   /** Warns of a failed call, at most once in WARNING_INTERVAL_MS for each status. */

@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { AttemptRequests } from "./attempt-requests.js";
+import { Backlog } from "./backlog.js";
 import { LeaseTable } from "./lease-table.js";
 import { Leaser } from "./leasing.js";
 import type { FromSession, SessionSettings, ToSession } from "./messages.js";
@@ -65,6 +66,8 @@ export class Session {
     }
 
     const lease = this.#table.leases.get(message.token);
+    // The attempt may have been stopped before this thread knew of its backlog.
+    if (message.kind === "backlog" && !lease?.active) new Backlog(message.memory).close();
     if (!lease) return;
 
     switch (message.kind) {
@@ -76,6 +79,15 @@ export class Session {
         break;
       case "progress":
         if (lease.active) lease.saveProgress(message.json);
+        break;
+      case "backlog":
+        lease.notes.work.backlog = new Backlog(message.memory);
+        break;
+      case "chunk":
+        if (!lease.result) lease.addChunk(message.chunk);
+        break;
+      case "url":
+        void this.#requests.signUrl(lease, message.id, message.request);
         break;
       case "spawn":
         void this.#requests.spawn(lease, message);

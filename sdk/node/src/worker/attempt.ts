@@ -4,8 +4,10 @@ import type * as wire from "../generated/perdure/v1/pipeline.js";
 import type { Success, Task } from "../generated/perdure/v1/worker_service.js";
 import { decodeOptional, encode } from "../json.js";
 import { type Stage, stageToWire } from "../pipeline.js";
-import type { AttemptEvent, AttemptRequest, Outcome, ToSession } from "../session/messages.js";
+import type { Answer, AttemptEvent, AttemptRequest, Outcome, ToSession } from "../session/messages.js";
+import { signUrlRequest } from "../signed-url.js";
 import type { Context } from "./context.js";
+import { Emitter } from "./emitter.js";
 import { failureOf } from "./failures.js";
 import { AwaitApproval, type Handler } from "./handler.js";
 import { numberedLog } from "./log.js";
@@ -14,6 +16,7 @@ import { TrackedValues } from "./values.js";
 
 const MAX_PROGRESS_BYTES = 256 * 1024;
 const MAX_NEW_STAGES = 100_000;
+const ENDED = "The attempt has ended.";
 
 /**
  * How long the report of an unexpected error waits to see whether a drain begins. A handler may see its
@@ -22,7 +25,7 @@ const MAX_NEW_STAGES = 100_000;
 const SIGNAL_MS = 50;
 
 interface OpenRequest {
-  resolve(page: Page | undefined): void;
+  resolve(answer: Answer): void;
   reject(error: unknown): void;
 }
 
@@ -37,6 +40,7 @@ export class Attempt {
   #requestCount = 0;
   #newStageCount = 0;
   #lastSpawn: Promise<unknown> | undefined;
+  #emitter: Emitter | undefined;
   #progressJson: string;
   #stopped = false;
   #ended = false;
@@ -77,12 +81,14 @@ export class Attempt {
       this.#send({ kind: "outcome", outcome: { failure: failureOf(error) } });
     }
     this.#ended = true;
+    this.#emitter?.close(new Error(ENDED));
   }
 
   /** Aborts the handler's signal, and rejects the requests that the handler is waiting for. */
   stop(reason: CancelReason): void {
     const error = new AttemptCancelled(reason);
     this.#stopped = true;
+    this.#emitter?.close(error);
     this.#controller.abort(error);
     for (const request of this.#requests.values()) request.reject(error);
     this.#requests.clear();
@@ -101,8 +107,14 @@ export class Attempt {
   }
 
   /** Resolves the request with this id, which the session has answered. */
-  answer(id: number, page: Page | undefined): void {
-    this.#requests.get(id)?.resolve(page);
+  answer(id: number, answer: Answer): void {
+    this.#requests.get(id)?.resolve(answer);
+    this.#requests.delete(id);
+  }
+
+  /** Rejects the request with this id, which the server has refused. */
+  refuse(id: number, error: Error): void {
+    this.#requests.get(id)?.reject(error);
     this.#requests.delete(id);
   }
 
@@ -149,11 +161,24 @@ export class Attempt {
         this.#progressJson = encode(value, "progress", MAX_PROGRESS_BYTES);
         this.#send({ kind: "progress", json: this.#progressJson });
       },
+      emit: (value, { stream = "output" } = {}) => this.#openEmitter().emit(value, stream),
+      url: async (grant) =>
+        (await this.#ask({ kind: "url", request: signUrlRequest(task.runId, grant) })) as string,
       append: (stages) => {
         for (const stage of this.#newStages(stages)) this.#appended.push(stage);
       },
       spawn: (stages) => this.#spawn(this.#newStages(stages)),
     };
+  }
+
+  /** Makes the emitter on first use, since most handlers never emit. */
+  #openEmitter(): Emitter {
+    if (!this.#emitter) {
+      this.#emitter = new Emitter((event) => this.#send(event));
+      if (this.#stopped) this.#emitter.close(this.#controller.signal.reason);
+      else if (this.#ended) this.#emitter.close(new Error(ENDED));
+    }
+    return this.#emitter;
   }
 
   #success(returned: unknown): Success {
@@ -197,9 +222,9 @@ export class Attempt {
     return spawned;
   }
 
-  #ask(request: AttemptRequest): Promise<Page | undefined> {
+  #ask(request: AttemptRequest): Promise<Answer> {
     if (this.#stopped) return Promise.reject(this.#controller.signal.reason);
-    if (this.#ended) return Promise.reject(new Error("The attempt has ended."));
+    if (this.#ended) return Promise.reject(new Error(ENDED));
 
     this.#values.maskEdits();
     const id = ++this.#requestCount;

@@ -1,4 +1,5 @@
 import type { Stage } from "../pipeline.js";
+import type { Grant } from "../signed-url.js";
 
 /** The run's shared JSON, as it was when the attempt began, with the attempt's own writes. */
 export interface Values {
@@ -53,6 +54,18 @@ export interface Context {
   readonly progress: unknown;
   /** Saves up to 256 KiB of JSON in the background, and restarts the progress timeout. */
   saveProgress(value: unknown): void;
+
+  /**
+   * Adds a chunk to one of the run's streams, by default "output". It is sent in the background, and stored no
+   * later than the result. If the stage runs again, the chunks since the last `saveProgress` are withdrawn.
+   *
+   * Await the promise: it is pending while 4 MiB are unsent, and rejects once the attempt is stopped. If 16 MiB
+   * are unsent, the call itself blocks the event loop. It throws a Failure at once for an invalid name or
+   * value, for a chunk over 256 KiB, and beyond 1,000,000 chunks or 256 MiB in one attempt.
+   */
+  emit(value: unknown, options?: { stream?: string | undefined }): Promise<void>;
+  /** Returns a signed address for this run, as `Run.url` does. */
+  url(grant: Grant): Promise<string>;
 
   /** Adds stages that run after this one, if it succeeds. */
   append(stages: Stage | Stage[]): void;

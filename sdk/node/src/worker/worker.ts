@@ -1,6 +1,8 @@
 import { Worker as Thread } from "node:worker_threads";
+import { publicError } from "../client/service.js";
 import { type CancelReason, PerdureError } from "../errors.js";
 import type { Task } from "../generated/perdure/v1/worker_service.js";
+import { RpcError } from "../rpc/status.js";
 import type { FromSession, SessionSettings, ToSession } from "../session/messages.js";
 import { Attempt } from "./attempt.js";
 import { failureOf } from "./failures.js";
@@ -92,7 +94,12 @@ export class Worker {
         this.#stopAttempt(this.#attempts.get(message.token), message.reason);
         break;
       case "answer":
-        this.#attempts.get(message.token)?.answer(message.id, message.page);
+        this.#attempts.get(message.token)?.answer(message.id, message.answer);
+        break;
+      case "refusal":
+        this.#attempts
+          .get(message.token)
+          ?.refuse(message.id, publicError(new RpcError(message.code, message.details)));
         break;
       case "warning":
         this.#warn(message.text);
