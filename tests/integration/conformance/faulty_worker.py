@@ -4,6 +4,7 @@ import sys
 
 from perdure import Run
 from perdure._context.cancellation import CancellationToken
+from perdure._context.outbox import Outbox
 from perdure._context.values import Values
 from perdure._worker.attempt import Attempt
 from perdure._worker.leases.renewer import Renewer
@@ -29,7 +30,13 @@ def call_without_id(run, name, payload, *, id, timeout, call=Run.call):
     return call(run, name, payload, timeout=timeout)
 
 
+def emit_ahead_of_progress(outbox, *chunk, emit=Outbox.emit):
+    emit(outbox, *chunk)
+    outbox.save_progress("0")
+
+
 FAULTS = {
+    "misplaces-progress": [(Outbox, "emit", emit_ahead_of_progress)],
     "drops-outputs": [(Attempt, "finish", finish_without_output)],
     "skips-renewal": [(Renewer, "_send", do_nothing)],
     "ignores-cancel": [(Attempt, "interrupt", do_nothing)],

@@ -1,9 +1,11 @@
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from lib.conformance.checks import connections, leases, lifetime
 from lib.conformance.cli import CHECKS
 from lib.environment import ROOT
 from lib.languages import LANGUAGES, conformance_worker, missing_program
@@ -11,10 +13,26 @@ from lib.processes import PERDURE
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
+# These checks spend most of their time waiting, so they run beside the others.
+WAITING_MODULES = {module.__name__ for module in (leases, lifetime, connections)}
+WAITING = [name for name, check in CHECKS.items() if check.__module__ in WAITING_MODULES]
+
 
 def conformance(*words):
     command = [sys.executable, ROOT / "tools" / "conformance", *words]
     return subprocess.run(command, cwd=ROOT / "tools", capture_output=True, text=True)
+
+
+def assert_passes(checks, *words):
+    halves = [name for name in checks if name in WAITING], [name for name in checks if name not in WAITING]
+    with ThreadPoolExecutor() as threads:
+        runs = list(threads.map(lambda half: conformance("--only", ",".join(half), *words), halves))
+
+    for half, finished in zip(halves, runs, strict=True):
+        assert finished.stdout.endswith(f"All {len(half)} checks passed.\n"), (
+            finished.stdout + finished.stderr
+        )
+        assert finished.returncode == 0
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
@@ -22,9 +40,13 @@ def test_the_worker_of_each_language_passes(language):
     if lacking := missing_program(language):
         pytest.skip(f"{lacking} is not installed")
 
-    finished = conformance(*conformance_worker(language))
-    assert finished.stdout.endswith(f"All {len(CHECKS)} checks passed.\n"), finished.stdout + finished.stderr
-    assert finished.returncode == 0
+    assert_passes(CHECKS, *conformance_worker(language))
+
+
+def test_a_worker_that_uses_only_http_and_json_passes():
+    # With -S, the worker can import nothing that is installed.
+    worker = [sys.executable, "-S", "-m", "lib.conformance.http_worker"]
+    assert_passes([name for name in CHECKS if not name.startswith("client-")], "--http", *worker)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +56,7 @@ def test_the_worker_of_each_language_passes(language):
         ("ignores-cancel", "cancel", "the cancellation to reach attempt 1"),
         ("rewrites-context", "untouched-context", "'by': 'the start'"),
         ("keeps-a-void-result", "lease-loss", "the attempt that counted"),
+        ("misplaces-progress", "chunk-retries", "the chunks that stand"),
         ("forgets-call-ids", "client-calls", "the replies"),
     ],
 )

@@ -19,6 +19,7 @@ from lib.conformance.checks import (
     lifetime,
     results,
     run_data,
+    streams,
 )
 from lib.conformance.harness import HarnessPool, NoWorker
 from lib.processes import interruptible
@@ -29,7 +30,17 @@ Verdict = Literal["ok", "FAIL", "skip"]
 
 CHECKS: dict[str, Check] = {
     name.replace("_", "-"): function
-    for module in (results, run_data, adding_stages, keyed_runs, leases, lifetime, connections, clients)
+    for module in (
+        results,
+        run_data,
+        streams,
+        adding_stages,
+        keyed_runs,
+        leases,
+        lifetime,
+        connections,
+        clients,
+    )
     for name, function in vars(module).items()
     if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_")
 }
@@ -44,7 +55,7 @@ def main() -> None:
         return
 
     try:
-        with interruptible(), HarnessPool(arguments.command) as pool:
+        with interruptible(), HarnessPool(arguments.command, arguments.http) as pool:
             verdicts = [(name, _run_check(name, pool)) for name in arguments.only]
     except NoWorker as error:
         sys.exit(str(error))
@@ -83,6 +94,9 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--list", action="store_true", help="print the checks, and run none")
     parser.add_argument("--only", metavar="A,B", help="run just these checks")
+    parser.add_argument(
+        "--http", action="store_true", help="give the worker the server's HTTP port, not gRPC's"
+    )
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments"
     )

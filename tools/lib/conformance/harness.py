@@ -1,15 +1,15 @@
 """Starts servers with the worker under test, and controls that worker's blocking handlers through files."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from lib.conformance.assertions import WAIT_SECONDS, eventually
 from lib.environment import ROOT
 from lib.processes import Process, Server, Worker, wait_until
-from lib.proxy import Proxy
+from lib.proxy import BreakRule, Proxy
 from perdure import Client, Pipeline, Run
 
 WORKER_ID = "under-test"
@@ -58,23 +58,37 @@ class Hold:
         )
 
 
+class _HttpServer(Server):
+    """A server that also keeps its HTTP port across restarts."""
+
+    def start(self) -> None:
+        super().start()
+        assert self.url is not None
+        self.http_address = self.url.partition("://")[2]
+        self._flags += ("--http", self.http_address)
+
+
 class Harness(ExitStack):
     """A server, a client and the worker under test.
 
-    The worker reaches the server through a proxy, which a check can silence or cut.
+    The worker reaches the server through a proxy, which a check can silence or cut. With `over_http`, the proxy
+    leads to the server's HTTP port.
     """
 
-    def __init__(self, command: Sequence[str]) -> None:
+    def __init__(self, command: Sequence[str], over_http: bool) -> None:
         super().__init__()
-        self._command = command
+        self._command, self.over_http = command, over_http
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="perdure-conformance-")))
         self.db = f"sqlite:///{self.folder}/perdure.db"
         self.worker: Process | None = None
         self._counterpart: Worker | None = None
 
     def serve(self, *flags: object, **access: Any) -> None:
-        self.server = self.enter_context(Server(self.db, "--http", "off", *flags))
-        self.proxy = self.enter_context(Proxy(self.server.address))
+        server = _HttpServer(self.db, *flags) if self.over_http else Server(self.db, "--http", "off", *flags)
+        self.server = self.enter_context(server)
+        # The server's address for the worker under test, behind the proxy.
+        self.worker_target = server.http_address if isinstance(server, _HttpServer) else server.address
+        self.proxy = self.enter_context(Proxy(self.worker_target))
         self.client = self.enter_context(
             Client(self.server.address, **{"api_key": "", "tls": False, **access})
         )
@@ -119,13 +133,24 @@ class Harness(ExitStack):
         hold.await_start()
         return run, hold
 
+    @contextmanager
+    def losing_replies(self, marker: str) -> Iterator[None]:
+        """Lose the reply to each request that contains `marker`, until the block ends and two more were sent."""
+        self.proxy.break_rule = rule = BreakRule(marker.encode(), delivered=True)
+        try:
+            yield
+            before = rule.matches
+            eventually(lambda: rule.matches >= before + 2, "the request to be repeated")
+        finally:
+            self.proxy.break_rule = None
+
 
 class HarnessPool(ExitStack):
     """Gives each check a harness. Checks share a harness where they can, since starting one takes a second or two."""
 
-    def __init__(self, command: Sequence[str]) -> None:
+    def __init__(self, command: Sequence[str], over_http: bool) -> None:
         super().__init__()
-        self._command = command
+        self._command, self._over_http = command, over_http
         self._shared: dict[float, Harness] = {}
         self._dedicated: list[Harness] = []
         self._in_use: list[Harness] = []
@@ -147,7 +172,7 @@ class HarnessPool(ExitStack):
 
     def empty(self) -> Harness:
         """Return a harness in which the check starts the server and the worker itself."""
-        self._dedicated.append(harness := Harness(self._command))
+        self._dedicated.append(harness := Harness(self._command, self._over_http))
         self._in_use.append(harness)
         return harness
 

@@ -1,5 +1,6 @@
 """The handler `client` of docs/conformance.md in Python, through which the suite drives the Python client."""
 
+from dataclasses import asdict
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -24,6 +25,7 @@ class Order(BaseModel):
     signal: StartSignal | None = None
     debounce: dict[str, Any] | None = None
     prefix: str = ""
+    after: int | None = None
     delay: float | None = None
     timeout: float | None = None
 
@@ -59,6 +61,9 @@ def _carry_out(client: Client, order: Order) -> Any:
             return client.get_run(order.run_id).call(
                 order.name, order.input, id=order.id, timeout=order.timeout
             )
+        case "read_stream":
+            chunks = client.get_run(order.run_id).stream(order.name, after=order.after, timeout=order.timeout)
+            return [asdict(chunk) for chunk in chunks]
         case "entity_keys":
             return client.entities(order.name, prefix=order.prefix)
 

@@ -137,6 +137,25 @@ def grow(plan: dict[str, Any], ctx: Context) -> None:
     ctx.append(Stage(**each) for each in plan.get("append", []))
 
 
+@app.handler
+def emit(attempts: list[list[dict[str, Any]]], ctx: Context) -> None:
+    for step in attempts[ctx.attempt - 1]:
+        match step["do"]:
+            case "emit":
+                ctx.emit(step["value"], step.get("stream", "output"))
+            case "flood":
+                for number in range(step["count"]):
+                    ctx.emit(str(number).zfill(step["width"]))
+            case "save":
+                ctx.save_progress(step["value"])
+            case "secret":
+                ctx.set_secret("secret", step["value"])
+            case "hold":
+                _hold(Holding(folder=step["folder"]), ctx)
+            case "fail":
+                raise Failure("the step says to fail", code="AGAIN")
+
+
 def _hold(holding: Holding, ctx: Context) -> None:
     def file(name: str) -> Path:
         return holding.folder / f"{name}-{ctx.attempt}"

@@ -1,12 +1,9 @@
 """Drives the client of the library under test, through the worker's optional handler `client`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from lib.conformance.assertions import CheckFailed, CheckSkipped, eventually, result
+from lib.conformance.assertions import CheckFailed, CheckSkipped, result
 from lib.conformance.harness import WORKER_ID, Harness
-from lib.proxy import BreakRule
 from perdure import Run
 
 
@@ -40,14 +37,3 @@ class RemoteClient:
                 return self.harness.client.get_run(run_id), existed
             case other:
                 raise CheckFailed(f"{do} with {fields}: expected a run_id and existed, but found {other!r}")
-
-    @contextmanager
-    def losing_replies(self, marker: str) -> Iterator[None]:
-        """Lose the reply to each request that contains `marker`, until the block ends and two more were sent."""
-        self.harness.proxy.break_rule = rule = BreakRule(marker.encode(), delivered=True)
-        try:
-            yield
-            before = rule.matches
-            eventually(lambda: rule.matches >= before + 2, "the client to repeat its request")
-        finally:
-            self.harness.proxy.break_rule = None

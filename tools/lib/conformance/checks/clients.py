@@ -1,6 +1,9 @@
-"""Checks of a library's client: starts by key, calls to a run, and entities. A worker without one skips them."""
+"""Checks of a library's client: starts by key, calls, entities and streams. A worker without one skips them."""
 
-from lib.conformance.assertions import ended, eventually, expect, result
+from itertools import islice
+
+from lib.conformance import emitting
+from lib.conformance.assertions import WAIT_SECONDS, ended, eventually, expect, result
 from lib.conformance.harness import HarnessPool
 from lib.conformance.remote_client import RemoteClient
 
@@ -125,13 +128,37 @@ def client_retries(pool: HarnessPool) -> None:
     reference = client.harness.client
 
     run = reference.start("tally", 0)
-    with client.losing_replies(str(amount)):
+    with client.harness.losing_replies(str(amount)):
         calling = client.begin("call", run_id=run.id, name="add", input=amount)
         eventually(lambda: run.call("add", 0), "the call to reach the run")
     expect((result(calling), run.call("add", 0)), ({"value": amount}, amount), "the reply and the total")
 
     counter = reference.entity("Counter", "retries")
-    with client.losing_replies(str(amount)):
+    with client.harness.losing_replies(str(amount)):
         calling = client.begin("call_entity", name="Counter", key="retries", method="add", input=amount)
         eventually(counter.state, "the call to reach the entity")
     expect((result(calling), counter.call("add", 0)), ({"value": amount}, amount), "the result and the total")
+
+
+def client_streams(pool: HarnessPool) -> None:
+    """The client follows a stream until its run ends, resumes by offset, passes on resets, and outlasts outages."""
+    client, hold, name = RemoteClient(pool.shared), pool.shared.hold(), "followed-stream"
+    kept, void, again = (emitting.emit(value, stream=name) for value in (2**64 + 1, "void", "again"))
+    steps = [kept, emitting.save(1), void, hold.input(do="hold"), emitting.FAIL]
+    run = emitting.start(client.harness, steps, [again, emitting.FAIL])
+    stream = {"run_id": run.id, "name": name}
+
+    def chunk(offset: int, value: object, is_reset: bool = False) -> dict[str, object]:
+        return {"offset": offset, "stage": "emit", "value": value, "is_reset": is_reset}
+
+    stored = [each.value for each in islice(run.stream(name, timeout=WAIT_SECONDS), 2)]
+    expect(stored, [2**64 + 1, "void"], "the first attempt's chunks")
+    expect(client.answer("read_stream", **stream, timeout=0.2), {"error": "TIMEOUT"}, "a read that times out")
+
+    resumed = client.begin("read_stream", **stream, after=2)
+    hold.release()
+    expect(result(resumed), {"value": [chunk(3, 2, is_reset=True), chunk(4, "again")]}, "a resumed read")
+
+    with client.harness.losing_replies(name):
+        late = client.begin("read_stream", **stream)
+    expect(result(late), {"value": [chunk(1, 2**64 + 1), chunk(4, "again")]}, "a read through an outage")
