@@ -68,6 +68,9 @@ def needs_postgres():
 @pytest.fixture(scope="session")
 def postgres(needs_postgres):
     with throwaway_postgres() as running:
+        # No test cuts the power, and a thousand databases take minutes to write to disk and to delete from it.
+        running.execute("ALTER SYSTEM SET fsync = off")
+        running.execute("SELECT pg_reload_conf()")
         yield running
 
 
@@ -84,9 +87,19 @@ def new_db(request, tmp_path_factory):
     return lambda: f"sqlite:///{tmp_path_factory.mktemp('db')}/perdure.db"
 
 
+@pytest.fixture(autouse=True)
+def last_cleanups():
+    """Gives an `ExitStack` that is closed after the test's other fixtures."""
+    with ExitStack() as stack:
+        yield stack
+
+
 @pytest.fixture
-def db(new_db):
-    return new_db()
+def db(new_db, last_cleanups, request):
+    url = new_db()
+    if url.startswith("postgresql"):
+        last_cleanups.callback(request.getfixturevalue("postgres").drop_database, url)
+    return url
 
 
 @pytest.fixture(scope="session")

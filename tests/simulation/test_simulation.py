@@ -48,6 +48,13 @@ REQUIRED_EVENTS = [
     "predictions discarded",
     "lost turns counted as a step's attempt",
 ]
+# One seed in eight has streams, so only the longer batches are sure to have these.
+STREAM_EVENTS = [
+    "chunks passed from their commit",
+    "streams reset",
+    "streams of retried stages",
+    "streams of workflows",
+]
 # Few seeds have the features of coordination, so those seeds make a batch of their own.
 COORDINATION_EVENTS = [
     "transfers that ended as paid",
@@ -85,7 +92,7 @@ def plain_seeds(first, count):
     [
         pytest.param(range(50), REQUIRED_EVENTS, id="quick"),
         *(
-            pytest.param(plain_seeds(first, 125), REQUIRED_EVENTS, id=f"from {first}", marks=pytest.mark.slow)
+            pytest.param(plain_seeds(first, 125), STREAM_EVENTS, id=f"from {first}", marks=pytest.mark.slow)
             for first in range(50, 550, 125)
         ),
         pytest.param(SEEDS_OF_COORDINATION, COORDINATION_EVENTS, id="coordination", marks=pytest.mark.slow),
@@ -155,6 +162,12 @@ def test_an_audit_keeps_the_end_of_an_attempt_that_a_half_applied_operation_has_
 )
 def test_runs_get_their_turns_on_rare_paths(seed, chosen):
     Batch(features=chosen.split()).play(seed)
+
+
+def test_a_reader_notices_that_the_database_went_back_though_as_many_chunks_were_stored_since():
+    batch = Batch(features=["streams", "restores", "failovers"])
+    batch.play(59)
+    assert batch.tally["streams that went back"]
 
 
 def digests(hash_seed, first, count):

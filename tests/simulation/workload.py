@@ -18,6 +18,8 @@ SIGNAL = "s"
 # The steps of the workflows call the handler "h".
 HANDLERS = ["h", "flaky"]
 WORKFLOWS = {"interpret": programs.interpret, **coordination.HANDLERS}
+# How many chunks a handler emits, in a seed with streams.
+CHUNKS = 6
 POLICY_NAMES = ["overall", "tenants", "handler", "rate", "breaker"]
 
 _FAILURE_CHANCES = {"h": 0.1, "flaky": 0.55}
@@ -36,6 +38,8 @@ def pipeline(name, random, features):
         if "local_steps" in features:
             before, after = (["chain", label, random.randint(1, 4)] for label in ("before", "after"))
             program = ["sequence", "whole", before, program, after]
+        if "streams" in features:
+            program = ["emitting", "all", program]
         made.stages.add(name="w", handler="interpret", input_json=json.dumps(program))
         return made, made.stages[0].input_json.count('"signal"')
 
@@ -136,8 +140,8 @@ def policy(name, random):
             return Policy(name=name, handler="flaky", breaker={"failures": few, "cooldown_seconds": 1.5})
 
 
-def duration(random):
-    return random.uniform(1, 4) if random.random() < 0.15 else random.uniform(0.005, 0.4)
+def duration(random, *, emits):
+    return random.uniform(1, 4) if random.random() < (0.5 if emits else 0.15) else random.uniform(0.005, 0.4)
 
 
 def spawned(task):

@@ -44,6 +44,7 @@ async def interpret(program: list) -> list:
 class Interpreter:
     def __init__(self):
         self.trace = []
+        self._emits = False
 
     async def run(self, node):
         kind, label, *parts = node
@@ -52,11 +53,21 @@ class Interpreter:
         except (Failure, TimeoutError) as error:
             outcome = type(error).__name__
         except asyncio.CancelledError:
-            self.trace.append([label, "cancelled"])
+            self._note(label, "cancelled")
             raise
-        self.trace.append([label, outcome, asyncio.get_running_loop().time()])
+        self._note(label, outcome, asyncio.get_running_loop().time())
         workflow.values["last"] = label
         return label
+
+    def _note(self, label, *what):
+        self.trace.append([label, *what])
+        if self._emits:
+            workflow.emit(label)
+
+    async def emitting(self, label, part):
+        """Run the part, and emit the label of everything that is added to the trace."""
+        self._emits = True
+        return await self.run(part)
 
     async def step(self, label, *_):
         return await workflow.call("h", label)
@@ -86,7 +97,7 @@ class Interpreter:
                     group.create_task(self.run(part))
                 group.create_task(workflow.call("h", label))
         except* Failure:
-            self.trace.append([label, "group failed"])
+            self._note(label, "group failed")
 
     async def race(self, label, *parts):
         tasks = [asyncio.create_task(self.run(part)) for part in parts]
@@ -123,7 +134,7 @@ class Interpreter:
         async def produce(part):
             await queue.put(await self.run(part))
 
-        self.trace.append([label, len([asyncio.create_task(produce(part)) for part in parts])])
+        self._note(label, len([asyncio.create_task(produce(part)) for part in parts]))
         return [await queue.get() for _ in parts]
 
     async def abandon(self, label, background, *parts):
@@ -140,4 +151,5 @@ class Interpreter:
             await self.step(label)
 
     async def child(self, label, *parts):
-        return await interpret(["sequence", f"{label}'", *parts])
+        program = ["sequence", f"{label}'", *parts]
+        return await interpret(["emitting", f"{label}''", program] if self._emits else program)

@@ -25,6 +25,10 @@ class CutOff(list):
     """A reply of tool calls that was cut off because the model ran out of tokens."""
 
 
+class CutOffText(str):
+    """A text that was cut off because the model ran out of tokens."""
+
+
 class Broken(str):
     """A text after which the provider drops the connection, before its stream has ended."""
 
@@ -158,7 +162,7 @@ def _completion(reply, number, model_name):
             {
                 "index": 0,
                 "message": message,
-                "finish_reason": "length" if isinstance(reply, CutOff) else "stop",
+                "finish_reason": "length" if isinstance(reply, CutOff | CutOffText) else "stop",
             }
         ],
         "usage": {

@@ -93,9 +93,11 @@ class AgentHandlers:
         # One of the agent's hooks may have rejected the response, and asked the model to try again.
         sent_back = Agent.is_model_request_node(following) and following.request.parts
         calls = [] if sent_back else [self._toolbox.call(part, known) for part in response.tool_calls]
-        if response.finish_reason == "length" and any(call.problem for call in calls):
-            message = "the response was cut off in a tool call; raise the model's max_tokens"
-            raise Failure(message, AgentErrorCode.MODEL_MISBEHAVED, retryable=False)
+        if response.finish_reason == "length":
+            if any(call.problem for call in calls):
+                message = "the response was cut off in a tool call; raise the model's max_tokens"
+                raise Failure(message, AgentErrorCode.MODEL_MISBEHAVED, retryable=False)
+            ctx.log.warning("the response was cut off at the model's max_tokens")
 
         used = response.usage
         usage = Usage(input_tokens=used.input_tokens, output_tokens=used.output_tokens, tool_calls=len(calls))

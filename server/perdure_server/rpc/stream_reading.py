@@ -45,5 +45,5 @@ async def read_stream(
 
     # A reader that keeps up gets the chunks straight from the transaction that stored them.
     chunks = [each for each in news.chunks if each.stream == name]
-    cursor = (cursor.past(chunks[-1]) if chunks else cursor).idle(news.last_offset)
+    cursor = (cursor.past(chunks[-1]) if chunks else cursor).idle(news.checksum)
     return pages.response(chunks, cursor, news.status, has_ended=news.status.is_terminal)

@@ -14,7 +14,7 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.toolsets import ExternalToolset
 
-from tests.support.provider import Call, CutOff, Refusal
+from tests.support.provider import Call, CutOff, CutOffText, Refusal
 
 
 class Accept(BaseModel):
@@ -168,3 +168,10 @@ def test_the_key_of_an_agent_inside_a_tool_goes_nowhere(cluster, provider):
     provider.script = [Call("consult"), Refusal(400, f"what is {key}?"), "done"]
     view = cluster.finish(cluster.app.agent(agent), "go")
     assert (view.error.code, key in repr(view) + json.dumps(provider.requests)) == ("MODEL_REJECTED", False)
+
+
+def test_a_text_that_was_cut_off_is_the_result_and_the_log_says_so(cluster, provider):
+    provider.script = [CutOffText("It is")]
+    run = cluster.start(cluster.app.agent(Agent(provider.model, name="desk")), "go")
+    assert run.result(60) == "It is"
+    assert [(line.level, "max_tokens" in line.message) for line in run.logs()] == [("WARNING", True)]

@@ -92,9 +92,15 @@ class Hook:
 def test_a_signed_delivery_starts_one_run_however_often_it_is_sent(guarded, verify):
     hook = Hook(guarded.admin, verify)
     first, again, other = hook.send(note="é"), hook.send(note="é", tries=2), hook.send(delivery_id="two")
-    assert [each.json()["duplicate"] for each in (first, again, other)] == [False, True, False]
-    assert first.json()["run_id"] == again.json()["run_id"] != other.json()["run_id"]
-    assert guarded.admin.get_run(first.json()["run_id"]).view().stages[hook.name].input["note"] == "é"
+    run_ids = [each.run_id for each in reversed(hook.listed())]
+    assert run_ids[0] == run_ids[1] != run_ids[2]
+    assert guarded.admin.get_run(run_ids[0]).view().stages[hook.name].input["note"] == "é"
+    for reply, run_id in zip((first, again, other), run_ids, strict=True):
+        assert reply.status_code == 200
+        if verify == "slack":
+            assert reply.content == b""
+        else:
+            assert reply.json() == {"run_id": run_id, "duplicate": reply is again}
     assert [(each.outcome, each.id) for each in hook.listed()] == [
         ("ACCEPTED", "two"),
         ("DUPLICATE", "one"),

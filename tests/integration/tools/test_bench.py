@@ -43,6 +43,7 @@ INTERFACES = (
     *("plain handlers", "a log line before each step", "models of 2 KB", "steps of 20 ms"),
     *("signal ping-pong", "a gather of 2", "Client on threads", "embedded", "Environment"),
 )
+READINGS = ("chunks, live", "chunks, stored", "chunks, as server-sent events")
 LAYOUTS = ("2 servers", "4 servers", "1 server, 2 ms away")
 
 FIGURES = {
@@ -59,6 +60,9 @@ FIGURES = {
         ["empty", "1,000 idle entities, 100 earlier calls"], "calls_per_second", LATENCY, *FOOTPRINT
     )
     | grid(["1 waiting", "10 waiting"], "calls_per_second"),
+    "streams": {("a run of one step", LATENCY)}
+    | grid(["a lone reader", "2 readers"], LATENCY, "p99_latency_ms", "last_chunk_ms")
+    | grid((f"{size} {way}" for size in (10, 100) for way in READINGS), "us_per_chunk"),
     "servers": grid(["1 server", *LAYOUTS], RATE, LATENCY, "cpu_ms_per_step", "postgresql_cpu_ms_per_step"),
     "idle": grid(["server", "worker"], *FOOTPRINT),
     "signal": grid(["after a signal", "after a handler"], LATENCY),
@@ -102,6 +106,8 @@ RATIOS = {
     "entity-growth": grid(
         ["1,000 idle entities, 100 earlier calls / empty", "10 waiting / 1 waiting"], "calls_per_second"
     ),
+    "streams": {("a lone reader / a run of one step", LATENCY)}
+    | grid((f"100 {way} / 10 {way}" for way in READINGS), "us_per_chunk"),
     "servers": grid((f"{name} / 1 server" for name in LAYOUTS), "cpu_ms_per_step"),
     "signal": {("after a signal / after a handler", LATENCY)},
     "timers": {("after timers / ready", "stages_per_second")},

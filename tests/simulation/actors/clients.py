@@ -11,6 +11,7 @@ from perdure_server.engine.commands.control_commands import Cancel, Pause, Resum
 from perdure_server.engine.commands.run_commands import AwaitRun, Start
 from perdure_server.store.database import STALE_SECONDS
 from tests.simulation import workload
+from tests.simulation.actors.stream_reader import StreamReader
 from tests.simulation.faults.network import Call
 from tests.simulation.workload import APP
 
@@ -71,6 +72,9 @@ class Clients:
         self.wait_for(run_id)
         if random.random() < 0.1:
             self.wait_for(run_id, 0)
+        if "streams" in self._world.features:
+            for delay in (0, random.uniform(0, 3)):
+                self._world.timeline.after(delay, StreamReader(self._world, run_id).read)
 
         for number in range(signal_count):
             request = wire.SignalRunRequest(

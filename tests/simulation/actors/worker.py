@@ -12,6 +12,7 @@ from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.engine.commands.worker_commands import Heartbeat, Lease, ReadTask, Report, Spawn
 from perdure_server.engine.dispatch.task_requests import HandlerSet, TaskRequest
 from tests.simulation import features, workload
+from tests.simulation.actors.emitter import Emitter
 from tests.simulation.faults.network import Call
 from tests.simulation.timeline import require
 from tests.simulation.workload import APP
@@ -44,6 +45,7 @@ class Worker:
         self._random = world.random
         self._capacity = world.random.randint(1, 4)
         self._turns = Turns(world.random.choice([0, 10, 10]), early_seconds=inf)
+        self._emitters = {}
         self._is_alive = True
         self._is_requesting = self._is_renewing = False
 
@@ -113,7 +115,15 @@ class Worker:
 
     def _work(self, attempt):
         result = workload.result(attempt.task, self._random)
-        self._after(workload.duration(self._random), self._report, attempt, result)
+        # A stage that polls keeps the chunks of every poll, so its numbers would repeat.
+        if emits := "streams" in self._world.features and attempt.task.input_json != '"poll"':
+            self._emitters[attempt] = Emitter(attempt.task)
+        self._after(workload.duration(self._random, emits=emits), self._finish, attempt, result)
+
+    def _finish(self, attempt, result):
+        if emitter := self._emitters.pop(attempt, None):
+            emitter.fill(result.notes, workload.CHUNKS if result.HasField("success") else 1)
+        self._report(attempt, result)
 
     def _take_turn(self, attempt):
         def read(request):
@@ -164,17 +174,23 @@ class Worker:
             return
 
         attempts, request = list(self.attempts.values()), wire.HeartbeatRequest(wait_seconds=1)
-        for task in (attempt.task for attempt in attempts):
-            renewal = request.leases.add(lease_token=task.lease_token)
-            if not task.HasField("turn") and self._random.random() < 0.3:
-                renewal.notes.progress_json = json.dumps(task.attempt)
+        for attempt in attempts:
+            notes = request.leases.add(lease_token=attempt.task.lease_token).notes
+            progress = {"attempt": attempt.task.attempt}
+            if emitter := self._emitters.get(attempt):
+                progress["chunks"] = emitter.fill(notes, self._random.randint(0, 2))
+            may_save = emitter or "streams" not in self._world.features
+            if may_save and not attempt.task.HasField("turn") and self._random.random() < 0.3:
+                notes.progress_json = json.dumps(progress)
 
-        wait = self._world.lease_seconds / 3
-        self._call(partial(Heartbeat, APP, request), partial(self._on_renewal, attempts), wait)
+        wait = self._world.lease_seconds / (10 if self._emitters else 3)
+        self._call(partial(Heartbeat, APP, request), partial(self._on_renewal, attempts, request), wait)
 
-    def _on_renewal(self, attempts, answer):
+    def _on_renewal(self, attempts, request, answer):
         states = getattr(answer, "leases", [])
-        for attempt, state in zip(attempts, states, strict=False):
+        for attempt, renewal, state in zip(attempts, request.leases, states, strict=False):
+            if emitter := self._emitters.get(attempt):
+                emitter.confirm(renewal.notes)
             # Half of the handlers go on after their lease is gone, as a handler does that ignores its cancellation.
             if not state.held and not attempt.task.HasField("turn") and self._random.random() < 0.5:
                 self._report(attempt, released())

@@ -122,7 +122,7 @@ class Outcomes:
     def _progress_and_spawns_are_fenced(self, commit):
         for (run_id, position, kind), text in commit.payloads.items():
             if kind == Payload.PROGRESS:
-                is_current = self._was_current(commit, run_id, position, json.loads(text))
+                is_current = self._was_current(commit, run_id, position, json.loads(text)["attempt"])
                 require(is_current, "a superseded attempt saved progress:", run_id, position)
 
         for (run_id, _), stage in _children(commit):

@@ -5,7 +5,17 @@ from copy import deepcopy
 from math import inf
 
 from tests.simulation import features
-from tests.simulation.checks import approvals, controls, polls, promptness, reruns, results, ticks, waits
+from tests.simulation.checks import (
+    approvals,
+    controls,
+    polls,
+    promptness,
+    reruns,
+    results,
+    streams,
+    ticks,
+    waits,
+)
 from tests.simulation.checks.answers import Answers
 from tests.simulation.checks.limits import Limits
 from tests.simulation.checks.local_steps import LocalSteps
@@ -30,6 +40,8 @@ class Checks:
         self.limits = Limits(world.stored, world.tally, follows_breakers=self.limiters_update_at_once)
         self._local_steps = LocalSteps(world.stored, self.limits, world.tally)
         self.answers = Answers(world.timeline, world.stored, self._local_steps, world.tally)
+        # Each reader's copy of a stream.
+        self.streams = []
 
         self._world = world
         self._outcomes = Outcomes(world.stored)
@@ -132,4 +144,5 @@ class Checks:
         self.answers.check_all_again()
         if self._coordination is not None:
             self._coordination.at_end(world)
+        streams.check(self.streams, world.stored, world.database.connection, world.tally)
         results.check(world.stored, world.database.connection, world.tally)

@@ -212,3 +212,19 @@ async def answering() -> None:
         message = await workflow.receive("add", int)
         message.reply(message.payload)
     workflow.continue_as_new()
+
+
+@app.handler
+async def emit_times(plan: tuple[int, float], ctx: Context) -> None:
+    """Emit the time so many times, at this interval in seconds."""
+    count, interval = plan
+    began = time.monotonic() + random.uniform(0, interval)
+    for number in range(count):
+        await asyncio.sleep(began + number * interval - time.monotonic())
+        ctx.emit(time.time())
+
+
+@app.handler
+def emit_words(count: int, ctx: Context) -> None:
+    for number in range(count):
+        ctx.emit(f"word {number} ")

@@ -150,6 +150,8 @@ class Run:
     # The offsets of the latest chunk in any of the run's streams, resets included, and of the latest reset.
     last_offset: int = 0
     last_reset: int = 0
+    # Changes with every chunk. If the database goes back, offsets are used again, but this value is not.
+    stream_checksum: int = 0
     # How often any of the run's workflows continued as new under the first release, which made this count part of its
     # idempotency keys. See `idempotency.py`.
     released_continuations: int = 0

@@ -1,12 +1,14 @@
 """How far a reader has come in a stream. Readers get it as opaque text, and pass it back."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from perdure._shared.errors import InvalidRequest
 from perdure_server.core.changes import Chunk
 
 _TEXT = re.compile(r"[0-9]{1,18}(\.[0-9]{1,18}){5}")
+_MODULUS = 2**53 - 1
 
 
 class Cursor(NamedTuple):
@@ -15,7 +17,7 @@ class Cursor(NamedTuple):
     # When the row at `offset` was stored, in microseconds, or 0 if that is not known. If the row is gone or has another
     # time, the database has gone back, and has reused offsets.
     stored_at: int = 0
-    # The run's `last_offset` when the reader last found nothing more to read, plus 1. It is 0 if there may be more.
+    # The run's `stream_checksum` when the reader last found nothing more to read, plus 1, or 0 if there may be more.
     idle_at: int = 0
     # The offset after which the reader began, and the run's `last_offset` at its first read, plus 1. The reader has
     # none of the chunks between the two that were void by then.
@@ -37,8 +39,8 @@ class Cursor(NamedTuple):
     def __str__(self) -> str:
         return ".".join(map(str, self))
 
-    def is_idle_at(self, last_offset: int) -> bool:
-        return self.idle_at == last_offset + 1
+    def is_idle_at(self, checksum: int) -> bool:
+        return self.idle_at == checksum + 1
 
     def is_at(self, row: Chunk | None) -> bool:
         return row is not None and (row.offset, _micros(row)) == (self.offset, self.stored_at)
@@ -46,8 +48,17 @@ class Cursor(NamedTuple):
     def past(self, row: Chunk) -> Self:
         return self._replace(offset=row.offset, stored_at=_micros(row))
 
-    def idle(self, last_offset: int) -> Self:
-        return self._replace(idle_at=last_offset + 1)
+    def idle(self, checksum: int) -> Self:
+        return self._replace(idle_at=checksum + 1)
+
+
+def checksum_with(checksum: int, rows: Iterable[Chunk]) -> int:
+    """Return what a run's `stream_checksum` becomes when these rows are added."""
+    return (checksum + sum(map(_micros, rows))) % _MODULUS
+
+
+def checksum_without(checksum: int, rows: Iterable[Chunk]) -> int:
+    return (checksum - checksum_with(0, rows)) % _MODULUS
 
 
 def _micros(row: Chunk) -> int:

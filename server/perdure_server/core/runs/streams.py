@@ -15,6 +15,7 @@ from perdure_server.core.costs import CHUNK_COST
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
+from perdure_server.core.model.stream_cursor import checksum_with
 
 
 def check(chunks: Sequence[NewChunk]) -> int:
@@ -68,6 +69,7 @@ def keep_all(stage: Stage) -> None:
 
 def _add(run: Run, stage: Stage, rows: list[Chunk], ctx: DecisionContext) -> None:
     run.last_offset += len(rows)
+    run.stream_checksum = checksum_with(run.stream_checksum, rows)
     ctx.changes.chunks.setdefault(run.id, []).extend(rows)
     ctx.touch(run, stage)
     ctx.spend(len(rows) * CHUNK_COST + sum([len(each.json) for each in rows]))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from perdure._shared import limits
 from perdure._shared.enums import RunStatus
 from perdure_server.core.changes import Chunk
-from perdure_server.core.model.stream_cursor import Cursor
+from perdure_server.core.model.stream_cursor import Cursor, checksum_without
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.transaction import Transaction
 from perdure_server.engine.waiters import RUN_CHANGED
@@ -17,7 +17,7 @@ class News(NamedTuple):
     """What has happened since the reader last found nothing to read."""
 
     status: RunStatus
-    last_offset: int
+    checksum: int
     # All the run's new chunks, if they are few and came in one transaction. Otherwise the reader must read the stream.
     chunks: list[Chunk] | None = None
 
@@ -32,14 +32,18 @@ class AwaitChunks(Command[News]):
 
     def answer(self, txn: Transaction) -> News | None:
         run = txn.find_read_only(self.app, self.watched_run) or txn.get(self.app, self.watched_run)
-        if self._cursor.is_idle_at(run.last_offset) and not run.status.is_terminal:
+        if self._cursor.is_idle_at(run.stream_checksum) and not run.status.is_terminal:
             return None
 
         new = txn.ctx.changes.chunks.get(run.id, [])
-        is_complete = self._cursor.is_idle_at(run.last_offset - len(new)) and run.operation is None
+        is_complete = (
+            self._cursor.is_idle_at(checksum_without(run.stream_checksum, new)) and run.operation is None
+        )
         is_small = len(new) <= _MOST_CHUNKS and sum([len(each.json) for each in new]) <= _MOST_LENGTH
         has_reset = run.last_reset > run.last_offset - len(new)
-        return News(run.status, run.last_offset, new if is_complete and is_small and not has_reset else None)
+        return News(
+            run.status, run.stream_checksum, new if is_complete and is_small and not has_reset else None
+        )
 
     def give_up(self) -> News:
         return News(RunStatus.RUNNING, 0)

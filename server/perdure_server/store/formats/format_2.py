@@ -25,7 +25,7 @@ RUN = (
     "traceparent", "tracestate", "outcomes_changed_in", "restarted_in", "context_changed_in",
     "pending_rerun", "rerun_awaits", "stopping", "noted_workflows", "stage_bytes",
     "snapshots", "changed_keys", "change_bytes", "label_changes", "is_waiting", "is_watched", "unrelayed_calls",
-    "open_call_count", "last_offset", "last_reset",
+    "open_call_count", "last_offset", "last_reset", "stream_checksum",
 )  # fmt: skip
 
 ADMISSION = ("slots", "is_replaced", "has_definition", "inherited_signals", "needs_successor", "successor")

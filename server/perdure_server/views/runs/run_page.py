@@ -30,6 +30,7 @@ from perdure_server.views.runs import (
     signals,
     stage_views,
 )
+from perdure_server.views.streams.tail import StreamTail, read_tail
 from perdure_server.views.waiting import actions, blockers
 
 ROWS_PER_PAGE = 50
@@ -48,6 +49,8 @@ class StageFilter(NamedTuple):
     name_part: str = ""
     # List the stages that share a node of the graph with the stage at this position.
     node_of: int | None = None
+    # The stream whose end is shown, if not the default one.
+    stream: str = ""
 
 
 class StageRow(NamedTuple):
@@ -78,6 +81,8 @@ class RunPage:
     awaited: list[str]
     asked: dict[int, str]
     rerun_refusal: str | None
+    # The end of one of the run's streams, if it has any.
+    tail: StreamTail | None
 
 
 def read_run_page(reader: ViewReader, stage_filter: StageFilter) -> RunPage:
@@ -122,6 +127,7 @@ def read_run_page(reader: ViewReader, stage_filter: StageFilter) -> RunPage:
         awaited=related_runs.first_awaited(reader, run, by_status),
         asked=related_runs.asked_by(reader, run, [view.position for view in views if not view.handler]),
         rerun_refusal=actions.rerun_refusal(reader, run),
+        tail=read_tail(reader, run, stage_filter.stream) if run.last_offset else None,
     )
 
 

@@ -44,7 +44,10 @@ def read_page(reader: ViewReader, request: PageRequest) -> wire.ReadStreamRespon
     shown += [row for row in rows if row.stream == RESETS and _may_have_chunks_of(row, stream, cursor)]
     cursor = cursor.past(rows[-1]) if rows else cursor
     if is_whole or cursor.is_held:
-        cursor = cursor.idle(run.last_offset)
+        cursor = cursor.idle(run.stream_checksum)
+    if is_whole and not cursor.is_held:
+        # Every reset that is still to be read comes after the reader began, whatever offset it gets.
+        cursor = cursor._replace(began_at=1)
     shown.sort(key=attrgetter("offset"))
     return response(shown, cursor, run.status, has_ended=is_whole and run.status.is_terminal)
 

@@ -23,6 +23,7 @@ from perdure_server.web import connection_limits, cross_site
 
 T = TypeVar("T")
 
+COMPRESSED = "the body is compressed; send it without Content-Encoding"
 _BODY_SECONDS = 30
 
 
@@ -66,6 +67,10 @@ class ApiRequest:
     @property
     def is_signed(self) -> bool:
         return not {"signature", "expires", "app"}.isdisjoint(self.http.query_params)
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.http.headers.get("content-encoding", "identity").lower() != "identity"
 
     @property
     def caller(self) -> Caller:
@@ -113,8 +118,8 @@ class ApiRequest:
 
     async def body(self, most_bytes: int) -> bytes:
         headers, body = self.http.headers, bytearray()
-        if headers.get("content-encoding", "identity").lower() != "identity":
-            raise InvalidRequest("the body is compressed; send it without Content-Encoding")
+        if self.is_compressed:
+            raise InvalidRequest(COMPRESSED)
         validation.check_size(int(headers.get("content-length", 0)), most_bytes, "the body")
 
         # Only the bytes that have arrived count, so a sender that stalls takes no room from others.

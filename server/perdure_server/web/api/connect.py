@@ -18,12 +18,12 @@ from google.protobuf.message_factory import GetMessageClass
 from starlette.responses import Response
 
 from perdure._shared import limits, truncation, validation, versions
-from perdure._shared.errors import AlreadyExists, Conflict, InvalidRequest, NotFound, Overloaded, PerdureError
+from perdure._shared.errors import AlreadyExists, Conflict, InvalidRequest, Overloaded, PerdureError
 from perdure._shared.grpc_options import SERVICES
 from perdure_server.rpc.calls import CallSource
 from perdure_server.rpc.versioning import caller_version
 from perdure_server.web.api import bodies, responses
-from perdure_server.web.api.api_request import ApiRequest
+from perdure_server.web.api.api_request import COMPRESSED, ApiRequest
 
 T = TypeVar("T")
 
@@ -42,10 +42,11 @@ _STATUSES = [(AlreadyExists, 409), (Conflict, 400), (Overloaded, 429)]
 
 async def serve(req: ApiRequest, service: str, name: str) -> Response:
     if (rpc := RPCS.get((service, name))) is None:
-        raise NotFound(
-            f"there is no method {truncation.quoted(f'{service}/{name}')}; /api/openapi.json lists them"
-        )
+        message = f"there is no method {truncation.quoted(f'{service}/{name}')}; /api/openapi.json lists them"
+        return responses.error(404, "unimplemented", message)
     await req.authenticate(name)
+    if req.is_compressed:
+        return responses.error(501, "unimplemented", COMPRESSED, {"Accept-Encoding": "identity"})
     if (media_type := bodies.media_type(req.http.headers.get("content-type", ""))) not in (_JSON, _BINARY):
         message = f"send the request with the header Content-Type: {_JSON}"
         return responses.error(415, "invalid_argument", message, {"Accept-Post": f"{_JSON}, {_BINARY}"})

@@ -80,6 +80,9 @@ async def _accept(
     delivery.outcome = (
         wire.DELIVERY_OUTCOME_DUPLICATE if start.is_duplicate else wire.DELIVERY_OUTCOME_ACCEPTED
     )
+    if webhook.verify == wire.SIGNATURE_SCHEME_SLACK:
+        # Slack would show a body to the user, or take it as an error in a form.
+        return Response()
     return JSONResponse({"run_id": delivery.run_id, "duplicate": start.is_duplicate})
 
 

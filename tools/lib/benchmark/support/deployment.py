@@ -1,6 +1,6 @@
 """Perdure as a user runs it: a server and a worker, with default settings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,23 +19,27 @@ class Deployment:
 
 
 @contextmanager
-def deploy(settings: Settings, *server_flags: object) -> Iterator[Deployment]:
+def deploy(
+    settings: Settings, *server_flags: object, worker_flags: Sequence[object] = ()
+) -> Iterator[Deployment]:
     """Start a server on an empty database, and a worker."""
     with (
         new_database(settings.postgres) as db,
         Server(db, *server_flags) as server,
-        with_worker(server) as deployment,
+        with_worker(server, flags=worker_flags) as deployment,
     ):
         yield deployment
 
 
 @contextmanager
-def with_worker(server: Server, env: Mapping[str, str] | None = None, **access: Any) -> Iterator[Deployment]:
+def with_worker(
+    server: Server, env: Mapping[str, str] | None = None, flags: Sequence[object] = (), **access: Any
+) -> Iterator[Deployment]:
     """Start a worker with the variables in `env`, and wait until it asks for work.
 
     `access` is the key and the TLS setting that a client of this server needs.
     """
-    with Worker("lib.benchmark.handlers:app", server.address, env=env, cwd=ROOT / "tools") as worker:
+    with Worker("lib.benchmark.handlers:app", server.address, *flags, env=env, cwd=ROOT / "tools") as worker:
         wait_for_worker(server, **access)
 
         try:

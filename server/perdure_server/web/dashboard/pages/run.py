@@ -6,7 +6,6 @@ from perdure._shared.enums import StageStatus
 from perdure._shared.errors import InvalidRequest, NotFound
 from perdure.v1.log_service_pb2 import ListLogsRequest
 from perdure_server.views.runs import run_page, run_views, signals
-from perdure_server.views.runs.page_with_stream import read_page_with_stream
 from perdure_server.web.dashboard.drawing.graph import Graph
 from perdure_server.web.dashboard.drawing.waterfall import Scale
 from perdure_server.web.dashboard.page_request import PageRequest
@@ -26,15 +25,16 @@ async def run(req: PageRequest) -> Response:
         StageStatus(status) if status else None,
         req.query.get("find", "").strip(),
         req.number("beside"),
+        req.query.get("stream", ""),
     )
-    found, tail = await req.view(read_page_with_stream, (stage_filter, req.query.get("stream", "")))
+    found = await req.view(run_page.read_run_page, stage_filter)
     lines = ListLogsRequest(run_id=req.run_id, newest_first=True, page_size=_LINES_SHOWN)
 
     return await req.render(
         "run.html",
         run=found.overview.run,
         run_page=found,
-        tail=tail,
+        tail=found.tail,
         stage_filter=stage_filter,
         rows_per_page=run_page.ROWS_PER_PAGE,
         stages_per_window=run_page.STAGES_PER_WINDOW,
