@@ -516,8 +516,9 @@ class AsyncRun(BaseRun, AsyncDriver, Generic[Result]):
         async for line in LogReader(run_id=self.id, stage=stage, level=level, tail=tail).follow_async(self):
             yield line
 
-    def stream(
+    async def stream(
         self, name: str = limits.DEFAULT_STREAM, *, after: int | None = None, timeout: Duration | None = None
     ) -> AsyncIterator[Chunk]:
         """See `Run.stream`. Use it with `async for`."""
-        return StreamReader(self.id, name, after, timeout).follow_async(self)
+        async for chunk in StreamReader(self.id, name, after, timeout).follow_async(self):
+            yield chunk

@@ -31,6 +31,11 @@ class _Chunk(NamedTuple):
     weight: int
 
 
+class _Progress(NamedTuple):
+    json: str
+    chunks_before: int
+
+
 class Outbox:
     """Queues an attempt's secrets, log lines, chunks, spawned stages, progress and result. Any thread may use it.
 
@@ -49,12 +54,16 @@ class Outbox:
         self._logs: deque[wire.LogLine] = deque()
         # Each item is the stages of one call of `ctx.spawn`, or a part of a very large call.
         self._spawns: deque[list[pipeline_pb2.Stage]] = deque()
-        self._progress = ""
+        # New progress replaces the unsent one, unless that has already had to wait for a backlog of chunks. The new
+        # one is then kept as `_later_progress`, or else a handler that stays ahead of the server would never save any.
+        self._progress: _Progress | None = None
+        self._later_progress: _Progress | None = None
+        self._progress_has_waited = False
         self._result: wire.Result | None = None
         self._log_count = 0
         self._chunks: deque[_Chunk] = deque()
-        # How many chunks have been emitted, how many have been taken, and how many came before the unsent progress.
-        self._emitted = self._taken = self._before_progress = 0
+        # How many chunks have been emitted, and how many have been taken.
+        self._emitted = self._taken = 0
         self._emitted_bytes = self._unsent_weight = 0
         self._chunks_taken: threading.Condition | None = None
         # When progress was last saved, or else when the attempt began. The progress timeout counts from here.
@@ -112,9 +121,13 @@ class Outbox:
 
     def save_progress(self, progress_json: str) -> None:
         with self._lock:
-            if not self._sealed:
-                self._progress, self.progress_at = progress_json, monotonic()
-                self._before_progress = self._emitted
+            if self._sealed:
+                return
+            progress, self.progress_at = _Progress(progress_json, self._emitted), monotonic()
+            if self._progress_has_waited:
+                self._later_progress = progress
+            else:
+                self._progress = progress
         self._notify()
 
     def seal(self, result: wire.Result) -> bool:
@@ -153,7 +166,8 @@ class Outbox:
             )
             self._taken -= len(refused.notes.chunks)
             self._spawns.clear()
-            self._sealed, self._progress, self._result = True, "", result
+            self._progress = self._later_progress = None
+            self._sealed, self._result = True, result
         self._notify()
 
     def take(self) -> Outgoing | None:
@@ -169,7 +183,7 @@ class Outbox:
 
             if stages:
                 return wire.AppendStagesRequest(lease_token=self.lease_token, stages=stages, notes=notes)
-            if self._result is None or not self._closed or self._chunks:
+            if self._result is None or not self._closed or self._chunks or self._progress:
                 return wire.Renewal(lease_token=self.lease_token, notes=notes) if notes else None
 
             result, self._result = self._result, None
@@ -189,7 +203,8 @@ class Outbox:
             if not (self._secrets or self._logs or self._progress):
                 notes = None
             elif len(self._secrets) + len(self._logs) <= _WHOLE_ITEMS:
-                notes = wire.Notes(secrets_json=self._secrets, logs=self._logs, progress_json=self._progress)
+                progress_json = self._progress.json if self._progress else ""
+                notes = wire.Notes(secrets_json=self._secrets, logs=self._logs, progress_json=progress_json)
             else:
                 return None
             if result.ByteSize() + (notes.ByteSize() if notes else 0) > _WHOLE_BYTES:
@@ -220,7 +235,7 @@ class Outbox:
 
     def _take_work(self, notes: wire.Notes) -> wire.Notes:
         """Move into the notes the next chunks, and the progress if all that must go before it has gone."""
-        most = self._before_progress - self._taken if self._progress else len(self._chunks)
+        most = self._progress.chunks_before - self._taken if self._progress else len(self._chunks)
         notes.chunks_before, room = self._taken, _HEARTBEAT_DATA_BYTES
         while most and room > 0:
             stream, value_json, weight = self._chunks.popleft()
@@ -231,8 +246,15 @@ class Outbox:
         if self._chunks_taken is not None:
             self._chunks_taken.notify_all()
 
-        if self._progress and not most and not self._spawns:
-            notes.progress_json, self._progress = self._progress, ""
+        if self._progress and most:
+            self._progress_has_waited = True
+        elif self._progress and not self._spawns:
+            notes.progress_json = self._progress.json
+            self._progress, self._later_progress, self._progress_has_waited = (
+                self._later_progress,
+                None,
+                False,
+            )
         return notes
 
     def _take_spawns(self) -> list[pipeline_pb2.Stage]:

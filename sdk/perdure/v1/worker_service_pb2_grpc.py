@@ -45,8 +45,8 @@ class WorkerServiceStub:
     ended the attempt, the report's verdict is FENCED.
     5. Send each outcome with ReportResults, and repeat the call until it is answered. To save a round
     trip, ask in the same call for tasks to fill the slots that have become free.
-    6. To shut down, end the waiting Lease call by sending another with the same `session_id` and no
-    handlers; repeat that until the waiting call returns. Keep renewing leases while handlers finish,
+    6. To shut down, end the waiting Lease call by sending another with the same `session_id` and
+    `max_tasks: 0`; repeat that until the waiting call returns. Keep renewing leases while handlers finish,
     and report the unfinished attempts as `released`. Also report `released` for a handler that fails
     unexpectedly during the shutdown, since the shutdown signal may have killed its subprocess. If
     the server is waiting for a handler to stop and the handler has not stopped, do not report it:
@@ -118,8 +118,8 @@ class WorkerServiceServicer:
     ended the attempt, the report's verdict is FENCED.
     5. Send each outcome with ReportResults, and repeat the call until it is answered. To save a round
     trip, ask in the same call for tasks to fill the slots that have become free.
-    6. To shut down, end the waiting Lease call by sending another with the same `session_id` and no
-    handlers; repeat that until the waiting call returns. Keep renewing leases while handlers finish,
+    6. To shut down, end the waiting Lease call by sending another with the same `session_id` and
+    `max_tasks: 0`; repeat that until the waiting call returns. Keep renewing leases while handlers finish,
     and report the unfinished attempts as `released`. Also report `released` for a handler that fails
     unexpectedly during the shutdown, since the shutdown signal may have killed its subprocess. If
     the server is waiting for a handler to stop and the handler has not stopped, do not report it:
@@ -243,8 +243,8 @@ class WorkerService:
     ended the attempt, the report's verdict is FENCED.
     5. Send each outcome with ReportResults, and repeat the call until it is answered. To save a round
     trip, ask in the same call for tasks to fill the slots that have become free.
-    6. To shut down, end the waiting Lease call by sending another with the same `session_id` and no
-    handlers; repeat that until the waiting call returns. Keep renewing leases while handlers finish,
+    6. To shut down, end the waiting Lease call by sending another with the same `session_id` and
+    `max_tasks: 0`; repeat that until the waiting call returns. Keep renewing leases while handlers finish,
     and report the unfinished attempts as `released`. Also report `released` for a handler that fails
     unexpectedly during the shutdown, since the shutdown signal may have killed its subprocess. If
     the server is waiting for a handler to stop and the handler has not stopped, do not report it:
