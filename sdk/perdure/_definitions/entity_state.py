@@ -43,10 +43,11 @@ class EntityState:
         """Encode the state as it is now. Raise `InvalidRequest` unless the next call could read all of it."""
         value, cls = self.value, self._codec.type
         packed = self._codec.pack(value, "state")
-        if self._unknown is not None:
-            packed = Packed(*self._unknown.add_to(value, *packed))
         packed.check_size("the entity's state")
         try:
+            if self._unknown is not None:
+                packed = Packed(*self._unknown.add_to(value, *packed))
+                packed.check_size("the entity's state")
             read_back = self._codec.decode(packed.json, "state", packed.hints)
         except InvalidRequest as error:
             raise InvalidRequest(f"the method left a state that does not fit its class: {error}") from None

@@ -88,7 +88,10 @@ class Codec:
         from perdure._payloads.unknown_fields import UnknownFields
 
         assert self._annotation is not None
-        return UnknownFields(value, *payload, self._annotation)
+        return UnknownFields(value, *payload, self._annotation, self._reread)
+
+    def _reread(self, text: str, hints: str) -> str:
+        return self.pack(self.decode(text, "state", hints), "state").json
 
     @cached_property
     def has_default_factories(self) -> bool:

@@ -66,7 +66,7 @@ class AgentHandlers:
         self._approval_timeout = optional_seconds(options.get("approval_timeout"), "approval_timeout")
         self._deps = options.get("deps") or (lambda ctx: ctx if agent.deps_type is Context else None)
         self._prices = options.get("prices")
-        self._counts_cost = self._prices is not None or options.get("max_cost") is not None
+        self._limits_cost = options.get("max_cost") is not None
         self._stream = options.get("stream", limits.DEFAULT_STREAM)
         if self._stream is not None:
             validation.check_name(self._stream, "stream")
@@ -101,7 +101,7 @@ class AgentHandlers:
 
         used = response.usage
         usage = Usage(input_tokens=used.input_tokens, output_tokens=used.output_tokens, tool_calls=len(calls))
-        if self._counts_cost:
+        if self._limits_cost or (self._prices is not None and not used.unmeasured_requests):
             usage.cost = cost_of(response, self._prices)
         if emitter is not None:
             emitter.finish(response, calls)

@@ -25,7 +25,7 @@ from perdure_server.masking.secret_search import SHORTEST_SECRET
 
 HOLD_SECONDS = 2
 _SPARE_NEIGHBOURS = 64
-_STRING = re.compile(rf"({JSON_STRING})(\s*:)?")
+_TOKEN = re.compile(rf"({JSON_STRING})(\s*:)?|[{{}}]")
 
 # Given an offset, whether to go backwards, and a stage or None, yields the stream's chunks beyond that offset.
 Neighbours = Callable[[int, bool, str | None], Iterable[Chunk]]
@@ -36,7 +36,7 @@ class _Piece(NamedTuple):
 
     chunk: Chunk
     span: tuple[int, int]
-    # The latest key before the string, or "" if there is none.
+    # The key that the string is under in the innermost object, or "" if it is in no object.
     key: str
     text: str
 
@@ -55,7 +55,8 @@ class PageMasker:
 
     def masked(self) -> list[Chunk]:
         """Return the masked chunks, without those that are held back."""
-        if len(self._search(self._page, None)) > 1:
+        stages = self._search(self._page, None)
+        if len(stages) > 1:
             by_stage = defaultdict(list)
             for chunk in self._page:
                 by_stage[chunk.stage].append(chunk)
@@ -105,17 +106,17 @@ class PageMasker:
         ends = list(accumulate([len(piece.text) for piece in pieces]))
         spans = list(self._masker.spans(text))
 
-        if self._status is not RunStatus.COMPLETED and (start := self._masker.unfinished_from(text)) < len(
-            text
-        ):
-            if not self._status.is_terminal and self._now < pieces[-1].chunk.time + HOLD_SECONDS:
-                self._unfinished.append(pieces[bisect_right(ends, start)].chunk.offset)
-            elif len(text) - start >= SHORTEST_SECRET:
-                spans.append((start, len(text)))
+        start = self._masker.unfinished_from(text)
+        may_go_on = not self._status.is_terminal and self._now < pieces[-1].chunk.time + HOLD_SECONDS
+        if start < len(text) and may_go_on:
+            self._unfinished.append(pieces[bisect_right(ends, start)].chunk.offset)
+        elif len(text) - start >= SHORTEST_SECRET:
+            spans.append((start, len(text)))
 
         masked_to = 0
         for start, end in sorted(spans):
-            new, start = REDACTED * (start >= masked_to), max(start, masked_to)
+            new = REDACTED if start >= masked_to else ""
+            start = max(start, masked_to)
             index = bisect_right(ends, start)
             while start < end:
                 piece, first = pieces[index], ends[index] - len(pieces[index].text)
@@ -126,10 +127,14 @@ class PageMasker:
 
 
 def _pieces(chunk: Chunk) -> Iterator[_Piece]:
-    key = ""
-    for found in _STRING.finditer(chunk.json):
-        token = found[1]
-        if found[2]:
-            key = token
+    keys = [""]
+    for found in _TOKEN.finditer(chunk.json):
+        token = found[1] or found[0]
+        if token == "{":
+            keys.append("")
+        elif token == "}":
+            keys.pop()
+        elif found[2]:
+            keys[-1] = token
         else:
-            yield _Piece(chunk, found.span(), key, json.loads(token) if "\\" in token else token[1:-1])
+            yield _Piece(chunk, found.span(), keys[-1], json.loads(token) if "\\" in token else token[1:-1])

@@ -69,7 +69,8 @@ def test_a_reset_is_announced_between_the_withdrawn_text_and_its_replacement(clu
     reset = json.loads(invoke("stream", run.id, "--after", 3, "--json").stdout.splitlines()[0])
     assert reset == {"offset": 4, "value": 1, "stage": "answer", "is_reset": True}
     assert invoke("stream", run.id, "--after", 99).stdout.splitlines() == [
-        "[perdure: the database has gone back, so everything above is withdrawn, and the stream begins again]",
+        "[perdure: the database has gone back, or --after is past the end, "
+        "so everything above is withdrawn, and the stream begins again]",
         "(meanwhile)It is sunny.",
     ]
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from typing import Annotated, Any
 from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import BaseModel, Field, create_model
+from pydantic import AfterValidator, BaseModel, Field, create_model, model_serializer, model_validator
 
 from perdure import (
     App,
@@ -488,7 +489,74 @@ def test_old_code_stalls_if_it_cannot_keep_a_new_field(timed):
     cart.call("like")
     run = deploy_cart(timed, OldItem).send("like")
     timed.advance()
-    assert "state.favourites.note is stored in an item of a set" in run.view().waiting_on
+    assert "no field reads state.favourites.note, which is stored in an item of a set" in run.view().waiting_on
+
+
+def deploy_class(timed, cls):
+    timed.app = App()
+    timed.app.entity(name="Shelf")(cls)
+    timed.restart(after=1)
+    return timed.client.entity("Shelf", "s")
+
+
+class Priced(BaseModel):
+    dollars: int = 5
+    items: list[NewItem] = [NewItem(name="zebra", note=1000), NewItem(name="apple", note=1)]
+
+    async def add(self) -> None: ...
+
+
+@pytest.mark.parametrize("sets_the_time", [False, True])
+def test_a_field_that_a_validator_has_moved_is_not_kept_but_other_unknown_fields_are(timed, sets_the_time):
+    class InCents(BaseModel):
+        cents: int = 0
+        read_at: int = 0
+
+        @model_validator(mode="before")
+        @classmethod
+        def migrate(cls, data):
+            data = data | {"read_at": time.time_ns() * sets_the_time}
+            return data | {"cents": data["dollars"] * 100} if "dollars" in data else data
+
+        async def add(self) -> int:
+            self.cents += 1
+            return self.cents
+
+    deploy_class(timed, Priced).call("add")
+    shelf = deploy_class(timed, InCents)
+    assert [shelf.call("add") for _ in range(3)] == [501, 502, 503]
+    assert shelf.state().keys() == {"cents", "read_at", "items"}
+
+
+def test_a_class_with_its_own_serializer_keeps_unknown_fields(timed):
+    class Serialized(BaseModel):
+        dollars: int = 0
+
+        @model_serializer(mode="wrap")
+        def serialize(self, handler):
+            return handler(self)
+
+        async def add(self) -> None:
+            self.dollars += 1
+
+    deploy_class(timed, Priced).call("add")
+    deploy_class(timed, Serialized).call("add")
+    assert timed.client.entity("Shelf", "s").state() == Priced(dollars=6).model_dump()
+
+
+def test_unknown_fields_are_never_given_to_other_items_of_a_list_that_a_validator_sorts(timed):
+    class Sorted(BaseModel):
+        dollars: int = 0
+        items: Annotated[list[OldItem], AfterValidator(lambda items: sorted(items, key=repr))] = []
+
+        async def add(self) -> None: ...
+
+    deploy_class(timed, Priced).call("add")
+    shelf = deploy_class(timed, Sorted)
+    run = shelf.send("add")
+    timed.advance(0)
+    assert "no field reads state.items.note" in run.view().waiting_on
+    assert shelf.state() == Priced().model_dump()
 
 
 def test_a_call_of_a_method_that_a_worker_lacks_waits_for_a_deploy_if_the_caller_had_the_class(

@@ -120,6 +120,19 @@ def test_a_bad_request_gets_its_status_and_a_reason(http, method, body, status, 
     assert message in reply.json()["message"]
 
 
+def test_what_the_server_does_not_offer_is_unimplemented(http):
+    unknown = http.post("/perdure.v1.RunService/Nothing", json={})
+    compressed = http.post("/perdure.v1.RunService/ListRuns", json={}, headers={"Content-Encoding": "gzip"})
+    assert [(each.status_code, each.json()["code"]) for each in (unknown, compressed)] == [
+        (404, "unimplemented"),
+        (501, "unimplemented"),
+    ]
+
+
+def test_a_number_that_no_float_can_hold_is_refused(http):
+    assert http.post("/perdure.v1.RunService/GetResult", json={"waitSeconds": 10**400}).status_code == 400
+
+
 def test_only_a_post_of_a_known_type_is_served(http):
     assert http.get(f"{RUNS}/ListRuns").headers["Allow"] == "POST"
     reply = http.post(f"{RUNS}/ListRuns", data={"a": "b"})

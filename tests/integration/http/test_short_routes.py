@@ -72,6 +72,21 @@ def test_a_run_answers_with_its_result_or_its_failure(served, cluster, http):
     assert (unfit.status_code, unfit.json()["code"]) == (400, "VALIDATION_ERROR")
 
 
+@pytest.mark.parametrize("details", ["1e999", '"\\ud800"', "9" * 5000], ids=["infinite", "surrogate", "long"])
+def test_the_details_of_a_failure_are_passed_on_as_they_are_stored(cluster, http, details):
+    run = cluster.start("h")
+    cluster.raw.report(
+        cluster.raw.lease(), failure={"code": "BAD", "details_json": details, "retryable": False}
+    )
+    reply = http.get(f"/api/runs/{run.id}")
+    assert (reply.status_code, reply.text.endswith(f'"details": {details}}}')) == (422, True)
+
+
+def test_a_key_that_is_not_utf_8_is_refused(http):
+    reply = http.post("/api/run/double?wait=0&key=%ff")
+    assert (reply.status_code, "not UTF-8" in reply.json()["message"]) == (400, True)
+
+
 def test_an_idempotency_key_names_one_request(served, http):
     key = uuid4().hex
     first, again = (

@@ -174,6 +174,31 @@ def test_a_delivery_signals_the_open_run_of_its_key_or_starts_one(timed):
     assert timed.client.get_run(other).result(60) == ["two", "two"]
 
 
+def test_a_run_that_a_delivery_starts_may_leave_its_signal_unread_and_is_not_run_again(timed):
+    shipped = []
+
+    @timed.handler
+    def ship(event: dict):
+        shipped.append(event["id"])
+
+    Hook(timed.client, "stripe", start=ship, key="order", signal="payment").send(order="o")
+    timed.advance(60)
+    assert (shipped, len(timed.client.runs())) == (["one"], 1)
+
+
+def test_a_delivery_whose_body_is_not_used_is_listed_with_that_reason(guarded):
+    hook = Hook(guarded.admin, key="account", if_open="use")
+    for delivery_id in ("one", "two"):
+        hook.send(delivery_id=delivery_id, account="a")
+    assert ["the body was not used" in (each.reason or "") for each in hook.listed()] == [True, False]
+
+
+@pytest.mark.parametrize("body", ["id,url\n1,http://x/?a=1", '<a b="1"/>', "a=1\nb=2"])
+def test_other_text_is_not_taken_for_a_form(guarded, body):
+    reply = Hook(guarded.admin).send(body, headers={"Content-Type": "application/x-www-form-urlencoded"})
+    assert (reply.status_code, "not valid JSON" in reply.json()["message"]) == (400, True)
+
+
 def test_deliveries_of_one_key_queue_and_many_copies_at_once_start_one_run(guarded):
     hook = Hook(guarded.admin, key="account")
     with ThreadPoolExecutor(8) as threads:

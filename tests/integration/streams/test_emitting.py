@@ -231,6 +231,12 @@ def test_a_bad_chunk_is_refused_where_it_is_emitted(value, stream, message):
     assert ctx.emitted == {"output": [[1, 2]]}
 
 
+def test_a_negative_count_of_earlier_chunks_fails_the_attempt(timed):
+    run = timed.client.get_run(timed.raw.start(stage("a")).run_id)
+    timed.raw.heartbeat(timed.raw.lease(), chunks=[{"value_json": "1"}], chunks_before=-1)
+    assert "chunks_before must be at least 0" in run.wait(60).error.message
+
+
 def test_the_server_fails_an_attempt_for_a_bad_chunk_or_too_many(timed, monkeypatch):
     monkeypatch.setattr(limits, "CHUNKS", 3)
     for chunks, message in [
@@ -316,6 +322,31 @@ class TestWorkflows:
         run.result(60)
         whole = ["begin", "first", "between", "second", "end"]
         assert standing([*got, *run.stream(after=got[-1].offset)]) == values(run) == whole
+
+    @pytest.mark.parametrize("rerun", ["last", "story"])
+    def test_a_step_whose_result_one_rerun_has_kept_loses_its_chunks_at_the_next(self, timed, rerun):
+        tries = []
+
+        @timed.handler
+        def work(name: str, ctx: Context):
+            ctx.emit(name)
+            tries.append(name)
+            if tries == ["first"]:
+                raise Failure("once")
+
+        @timed.app.workflow
+        async def story():
+            first = asyncio.ensure_future(work("first"))
+            await asyncio.sleep(1)
+            await work.options(name="last")("last")
+            await first
+
+        run = timed.start(story)
+        run.wait(60)
+        run.rerun()
+        assert (values(run), tries) == (["last", "first"], ["first", "last", "first"])
+        run.rerun(rerun, force=True)
+        assert values(run) == ["first", "last"]
 
     def test_continuing_as_new_keeps_the_chunks_and_a_rerun_withdraws_only_the_last_round(self, timed):
         @timed.handler

@@ -104,10 +104,14 @@ def test_text_that_may_begin_a_secret_is_held_back_only_briefly(cluster):
     assert watched.more() == ["."]
 
 
-def test_a_run_that_is_cancelled_inside_a_secret_shows_none_of_it(timed):
+@pytest.mark.parametrize("completes", [False, True])
+def test_a_run_that_ends_inside_a_secret_shows_none_of_it(timed, completes):
     watched = Watched(timed)
     watched.emit(SECRET[:-1])
-    timed.client.get_run(watched.run_id).cancel()
+    if completes:
+        watched.finish()
+    else:
+        timed.client.get_run(watched.run_id).cancel()
     assert (values(reply := watched.read()), reply.ended) == (["[REDACTED]"], True)
 
 
@@ -116,3 +120,10 @@ def test_a_secret_number_and_a_secret_key_are_masked(timed):
     watched.emit(48151623, {SECRET: 1}, "4815", "1623")
     watched.finish()
     assert watched.more() == ["[REDACTED]", {"[REDACTED]": 1}, "[REDACTED]", ""]
+
+
+def test_a_string_after_a_nested_object_is_under_the_outer_key(timed):
+    watched = Watched(timed)
+    watched.emit({"d": [{"m": 1}, SECRET[:3]]}, {"d": [SECRET[3:]]})
+    watched.finish()
+    assert watched.more() == [{"d": [{"m": 1}, "[REDACTED]"]}, {"d": [""]}]

@@ -57,7 +57,10 @@ class StreamPrinter:
         if not reset.stage:
             self._printed.clear()
             self._unknown_up_to = 0
-            return "the database has gone back, so everything above is withdrawn, and the stream begins again"
+            return (
+                "the database has gone back, or --after is past the end, "
+                "so everything above is withdrawn, and the stream begins again"
+            )
 
         recent = []
         while self._printed and self._printed[-1].offset >= reset.value:

@@ -27,6 +27,8 @@ def check(stage: Stage, notes: worker_service_pb2.Notes) -> None:
     """Raise `InvalidRequest` if the progress or a chunk is invalid. Log lines and secrets are never refused."""
     if notes.progress_json:
         validation.check_json(notes.progress_json, "progress", limits.PROGRESS_BYTES)
+    if notes.chunks_before < 0:
+        raise InvalidRequest("chunks_before must be at least 0")
     if notes.chunks:
         if stage.workflow is not None:
             raise InvalidRequest("a workflow's chunks must be in its turn's result")

@@ -212,7 +212,10 @@ def _move_on(
     run: Run, admission: Admission, following: list[str], store: CoordinationStore, ctx: DecisionContext
 ) -> None:
     """Take the run out of its queue. It does not escape a start that replaces it, whether that came before or after."""
-    queue, *_ = [store.queue(run.app, name) for name in (run.queue or "", *following)]
+    queue = store.queue(run.app, run.queue or "")
+    # Reading a queue may raise `NotYet`, so the next ones are read before anything is changed.
+    for name in following:
+        store.queue(run.app, name)
     if queue.cancelled_to < (run.ticket or 0) <= queue.replaced_to:
         _mark_replaced(run, ctx)
     _leave(run, queue, ctx)

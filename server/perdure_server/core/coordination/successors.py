@@ -32,6 +32,12 @@ def keep_definition(run: Run, pipeline: Pipeline, ctx: DecisionContext) -> None:
         run.admission.has_definition = True
 
 
+def count_signal_as_input(run: Run) -> None:
+    """Let a new run leave its signal unread and get no successor for that, since its input is the same message."""
+    assert run.admission is not None
+    run.admission.inherited_signals = 1
+
+
 def start(run: Run, store: CoordinationStore, ctx: DecisionContext) -> None:
     """Start the run's successor, if it needs one. The successor gets the key when the run gives up its slots."""
     admission = run.admission

@@ -78,6 +78,7 @@ def remove(
         )
         outcome = (member.output_size, member.approval)
         keeps_outcome = member in preserved and completed and is_single
+        first_chunk = member.first_chunk
         if keeps_outcome:
             streams.keep_all(member)
 
@@ -87,6 +88,7 @@ def remove(
             member.completions -= completed
             if keeps_outcome:
                 member.output_size, member.approval = outcome
+                member.first_chunk = first_chunk
         elif isinstance(member.kind, WorkflowKind) and member.kind.continuations:
             member.restarted_from = [*member.restarted_from, member.kind.continuations]
 

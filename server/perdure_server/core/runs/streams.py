@@ -56,7 +56,8 @@ def withdraw(run: Run, stage: Stage, from_offset: int, ctx: DecisionContext) -> 
     """Withdraw the stage's chunks from this offset on. Do nothing if it is 0."""
     if not from_offset:
         return
-    run.last_reset, stage.first_unsaved_chunk = run.last_offset + 1, 0
+    run.last_reset = run.last_offset + 1
+    stage.first_unsaved_chunk = 0
     if from_offset <= stage.first_chunk:
         stage.first_chunk = 0
     _add(run, stage, [Chunk(run.id, RESETS, run.last_reset, stage.name, ctx.now, str(from_offset))], ctx)

@@ -26,7 +26,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.model.workflow import CancelState, LostTurn, Step, Workflow
 from perdure_server.core.payloads import Payload
-from perdure_server.core.runs import starting
+from perdure_server.core.runs import starting, streams
 from perdure_server.core.waits import taken_signals
 from perdure_server.core.workflows import compensations, history, inherited_labels
 
@@ -196,8 +196,12 @@ def _end_if_decided(
     too_late = (
         workflow.cancel_state is not CancelState.NONE and not 0 < workflow.cancel_entry <= step.asked_at
     )
+    if former is not None and former.name == child.name:
+        # The chunks of a step whose result was kept still stand, and readers know them by this name.
+        child.first_chunk = former.first_chunk
     if former is None or former.step is None or not _is_same(former.step, step):
         former = None
+        streams.withdraw_all(run, child, ctx)
     if former is not None and former.output_size:
         # The step had completed before a retry or a rerun removed it, so its result is reused. See
         # `resetting.remove`.

@@ -6,6 +6,7 @@ from perdure._shared.errors import NotFound
 from perdure._shared.truncation import quoted
 from perdure.v1 import pipeline_pb2, run_service_pb2
 from perdure.v1 import web_service_pb2 as wire
+from perdure_server.core.coordination import successors
 from perdure_server.engine.commands.base import Command, Mutation
 from perdure_server.engine.commands.run_commands import Start
 from perdure_server.engine.coordination.store import Store
@@ -50,6 +51,7 @@ class Deliver(Start):
             app, run_service_pb2.StartRunRequest(pipeline=pipeline, idempotency_key=key, request_id=key)
         )
         self._digest = "a delivery"
+        self._has_signal = pipeline.HasField("signal")
 
     def decide(self, txn: Transaction) -> None:
         self.is_duplicate = True
@@ -59,7 +61,10 @@ class Deliver(Start):
         if earlier := Store(txn).earlier_start(self.app, self.idempotency_key):
             return self.reply_type(run_id=earlier.run_id, existed=True)
         self.is_duplicate = False
-        return super().apply(txn)
+        reply = super().apply(txn)
+        if not reply.existed and self._has_signal:
+            successors.count_signal_as_input(txn.get(self.app, reply.run_id))
+        return reply
 
 
 class ListDelivery(Command[bool]):

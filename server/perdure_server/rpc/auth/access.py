@@ -95,7 +95,10 @@ class Keyring:
         if not self.has_had_keys and digest is None:
             return Caller(DEFAULT_APP, Role.ADMIN, ("", peer), version)
         if digest is None:
-            raise Unauthorized("this server needs an API key: set PERDURE_API_KEY, or pass api_key=")
+            raise Unauthorized(
+                "this server needs an API key: set PERDURE_API_KEY, or pass api_key=, "
+                "or send the header Authorization: Bearer KEY"
+            )
 
         key = self._by_digest.get(digest)
         if key is None:

@@ -13,6 +13,7 @@ from perdure_server.store import tables
 _LARGEST_BATCH = 256
 _column = tables.chunks.c
 _OF_RUN = _column.run_id == sa.bindparam("run_id")
+_NAMES_LISTED = 100
 _NEXT_NAME = (
     sa.select(_column.stream)
     .where(_OF_RUN, _column.stream > sa.bindparam("after"))
@@ -64,9 +65,10 @@ def last_up_to(
     return None if row is None else Chunk._make(row)
 
 
-def stream_names(connection: Connection, run_id: str, most: int) -> list[str]:
+def stream_names(connection: Connection, run_id: str) -> list[str]:
+    """Return the names of the run's first hundred streams, in order."""
     names = [RESETS]
-    while len(names) <= most and (
+    while len(names) <= _NAMES_LISTED and (
         name := connection.scalar(_NEXT_NAME, {"run_id": run_id, "after": names[-1]})
     ):
         names.append(name)

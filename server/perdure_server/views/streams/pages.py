@@ -15,7 +15,6 @@ from perdure_server.store.queries import chunk_reads
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.streams.stored_stream import StoredStream
 
-_NAMES_LISTED = 100
 # A page ends once it has this many characters, or once this many rows have been passed, void chunks included.
 _PAGE_LENGTH, _PAGE_ROWS = 64 * limits.KIB, 1_000
 
@@ -65,7 +64,7 @@ def response(
 
 def list_streams(reader: ViewReader, request: wire.ListStreamsRequest) -> wire.ListStreamsResponse:
     run = reader.run(request.run_id)
-    return wire.ListStreamsResponse(names=chunk_reads.stream_names(reader.connection, run.id, _NAMES_LISTED))
+    return wire.ListStreamsResponse(names=chunk_reads.stream_names(reader.connection, run.id))
 
 
 def _next_rows(stream: StoredStream, after: int) -> tuple[list[Chunk], bool]:

@@ -14,7 +14,6 @@ from perdure_server.views.reader import ViewReader
 from perdure_server.views.streams.skipping_stream import SkippingStream, TooMuchWithdrawn
 
 _MOST_CHUNKS, _MOST_LENGTH, _MOST_PASSAGES = 2_000, 20_000, 50
-_NAMES_LISTED = 100
 
 
 class Piece(NamedTuple):
@@ -41,7 +40,7 @@ class StreamTail(NamedTuple):
 
 def read_tail(reader: ViewReader, run: Run, name: str) -> StreamTail:
     """With no `name`, read the default stream or, if the run has not emitted to that, its first."""
-    names = chunk_reads.stream_names(reader.connection, run.id, _NAMES_LISTED)
+    names = chunk_reads.stream_names(reader.connection, run.id)
     name = name or (names[0] if names and limits.DEFAULT_STREAM not in names else limits.DEFAULT_STREAM)
     validation.check_name(name, "the stream's name")
 

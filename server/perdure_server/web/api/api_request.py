@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
+from urllib.parse import parse_qsl
 
 from google.protobuf.message import Message
 from starlette.requests import ClientDisconnect, Request
@@ -23,6 +24,7 @@ from perdure_server.web import connection_limits, cross_site
 
 T = TypeVar("T")
 
+BAD_ESCAPES = "the address has percent escapes that are not UTF-8"
 COMPRESSED = "the body is compressed; send it without Content-Encoding"
 _BODY_SECONDS = 30
 
@@ -114,7 +116,12 @@ class ApiRequest:
         for name in self.http.query_params.keys() - allowed:
             known = f"it takes {', '.join(allowed)}" if allowed else "it takes none"
             raise InvalidRequest(f"this address has no parameter {truncation.quoted(name)}; {known}")
-        return dict(self.http.query_params)
+        try:
+            return dict(
+                parse_qsl(self.http.scope["query_string"].decode(), keep_blank_values=True, errors="strict")
+            )
+        except UnicodeDecodeError:
+            raise InvalidRequest(BAD_ESCAPES) from None
 
     async def body(self, most_bytes: int) -> bytes:
         headers, body = self.http.headers, bytearray()

@@ -1,12 +1,15 @@
 """Reads the body of a request as JSON text."""
 
 import json
+import re
 from urllib.parse import parse_qsl
 
 from perdure._shared import limits, validation
 from perdure._shared.errors import InvalidRequest
 
 _FORM = "application/x-www-form-urlencoded"
+# curl and urllib call any body a form. A real one is a single line that begins with a field's name.
+_FORM_TEXT = re.compile(r'[^\s{\["<,=][^\s"<,=]*=.*')
 _FORM_FIELDS = 1_000
 
 
@@ -20,14 +23,21 @@ def text_of(body: bytes) -> str:
 def as_json(body: bytes) -> str:
     """Return the body, which must be JSON or empty. Its Content-Type is ignored, since curl calls any body a form."""
     if text := text_of(body):
-        validation.check_json(text, "the body", limits.PAYLOAD_BYTES)
+        try:
+            validation.check_json(text, "the body", limits.PAYLOAD_BYTES)
+        except InvalidRequest as error:
+            if not str(error).endswith("(char 0)"):
+                raise
+            raise InvalidRequest(
+                'the body is not valid JSON; send an object, or a text in quotes, as in "Ada"'
+            ) from None
     return text
 
 
 def as_json_or_form(body: bytes, content_type: str) -> str:
     """Like `as_json`, but turn a form, which some providers send, into an object of its fields."""
     text = text_of(body)
-    if media_type(content_type) != _FORM or "=" not in text or text.startswith(("{", "[", '"')):
+    if media_type(content_type) != _FORM or not _FORM_TEXT.fullmatch(text):
         return as_json(body)
 
     fields: dict[str, list[str]] = {}

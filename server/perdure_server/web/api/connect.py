@@ -118,7 +118,7 @@ def _from_json(rpc: MethodDescriptor, body: bytes) -> bytes:
         raise
     except json_format.ParseError as error:
         raise InvalidRequest(f"the body is not a valid {rpc.input_type.name}: {_explained(error)}") from None
-    except (ValueError, RecursionError) as error:
+    except (ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequest(f"the body is not valid JSON: {error}") from None
     return request.SerializeToString()
 

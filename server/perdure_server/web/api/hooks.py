@@ -33,10 +33,8 @@ async def receive(req: ApiRequest, app: str, name: str) -> Response:
     except Unavailable:
         raise
     except PerdureError as error:
-        delivery.outcome, delivery.reason = (
-            wire.DELIVERY_OUTCOME_REFUSED,
-            truncation.cut(str(error), _REASON_BYTES),
-        )
+        delivery.outcome = wire.DELIVERY_OUTCOME_REFUSED
+        delivery.reason = truncation.cut(str(error), _REASON_BYTES)
         # Anyone can cause a refusal, so in a flood only some are listed.
         with suppress(Unavailable), req.shared.refusals.take_now(req.peer, 1):
             await req.backend.ask(caller, ListDelivery(app, name, delivery))
@@ -68,15 +66,16 @@ async def _accept(
     delivery_id = webhook_signatures.delivery_id(webhook, headers, raw, body)
     delivery.id = truncation.cut(ascii(delivery_id)[1:-1], _ID_BYTES)
     if (answer := _answer_to_check(webhook, req, body)) is not None:
-        delivery.outcome, delivery.reason = (
-            wire.DELIVERY_OUTCOME_IGNORED,
-            "the provider was checking the address",
-        )
+        delivery.outcome = wire.DELIVERY_OUTCOME_IGNORED
+        delivery.reason = "the provider was checking the address"
         return JSONResponse(answer)
 
     req.backend.writer.admit(caller.fairness_key)
     start = Deliver(caller.app, webhook.name, delivery_id, webhooks.pipeline_for(webhook, text, body))
-    delivery.run_id = (await req.backend.ask(caller, start)).run_id
+    reply = await req.backend.ask(caller, start)
+    delivery.run_id = reply.run_id
+    if reply.existed and not start.is_duplicate and not webhook.signal:
+        delivery.reason = "the key had an open run and if_open is 'use', so the body was not used"
     delivery.outcome = (
         wire.DELIVERY_OUTCOME_DUPLICATE if start.is_duplicate else wire.DELIVERY_OUTCOME_ACCEPTED
     )

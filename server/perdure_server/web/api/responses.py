@@ -15,8 +15,8 @@ _HEADERS_BY_STATUS = {
 }
 
 
-def json_text(text: str, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(text, headers=headers, media_type="application/json")
+def json_text(text: str, headers: Mapping[str, str] | None = None, status: int = 200) -> Response:
+    return Response(text, status, headers, media_type="application/json")
 
 
 def error(status: int, code: str, message: str, headers: Mapping[str, str] | None = None) -> Response:

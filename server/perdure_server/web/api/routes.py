@@ -10,7 +10,7 @@ from starlette.routing import BaseRoute, Route
 
 from perdure._shared.errors import InvalidRequest, NotFound, PerdureError
 from perdure_server.web.api import connect, events, hooks, openapi, responses, runs
-from perdure_server.web.api.api_request import ApiRequest, Shared
+from perdure_server.web.api.api_request import BAD_ESCAPES, ApiRequest, Shared
 
 log = logging.getLogger("perdure.server")
 
@@ -91,7 +91,7 @@ def _segments(request: Request) -> list[str]:
     try:
         return [unquote(each, errors="strict") for each in path.split("/")]
     except UnicodeDecodeError:
-        raise InvalidRequest("the address has percent escapes that are not UTF-8") from None
+        raise InvalidRequest(BAD_ESCAPES) from None
 
 
 def _is_signed_address(req: ApiRequest) -> bool:

@@ -30,16 +30,11 @@ async def start(req: ApiRequest, name: str) -> Response:
     if options.get("if_open", "fail") not in _IF_OPEN:
         raise InvalidRequest(f"if_open must be one of {', '.join(_IF_OPEN)}")
 
-    wait, request = (
-        _wait_of(options),
-        wire.StartRunRequest(idempotency_key=_idempotency_key(req), **_trace_of(req)),
-    )
+    wait = _wait_of(options)
+    request = wire.StartRunRequest(idempotency_key=_idempotency_key(req), **_trace_of(req))
     pipeline = request.pipeline
-    pipeline.name, pipeline.key, pipeline.delay_seconds = (
-        name,
-        options.get("key", ""),
-        _seconds(options, "delay", 0),
-    )
+    pipeline.name, pipeline.key = name, options.get("key", "")
+    pipeline.delay_seconds = _seconds(options, "delay", 0)
     if "if_open" in options:
         pipeline.MergeFrom(pipeline_pb2.Pipeline(if_open=f"IF_OPEN_{options['if_open'].upper()}"))
     pipeline.stages.add(
@@ -99,8 +94,10 @@ async def _result(req: ApiRequest, run_id: str, seconds: float) -> Response:
             error = reply.error
             failure = {"code": error.code, "message": error.message, "stage": reply.failed_stage}
             status = 400 if error.code == ErrorCode.VALIDATION_ERROR else 422
-            return JSONResponse(
-                about | failure | {"details": json.loads(error.details_json or "null")}, status, headers
+            # The details are passed on as they are stored, since Python can't read and write all valid JSON.
+            fields = json.dumps(about | failure, ensure_ascii=False).removesuffix("}")
+            return responses.json_text(
+                f'{fields}, "details": {error.details_json or "null"}}}', headers, status
             )
         case run_pb2.RUN_STATUS_CANCELLED:
             return JSONResponse(
