@@ -29,6 +29,7 @@ from perdure._client.views import (
     RunView,
     SignalView,
     StageView,
+    VersionView,
     WorkerView,
 )
 from perdure._client.webhooks import DeliveryView, Webhook, WebhookView
@@ -127,6 +128,7 @@ __all__ = [
     "TickView",
     "Unauthorized",
     "Unavailable",
+    "VersionView",
     "Webhook",
     "WebhookView",
     "Worker",

@@ -18,6 +18,7 @@ from perdure_server import maintenance
 from perdure_server.engine.cluster.notifier import Notifier
 from perdure_server.engine.engine import Engine
 from perdure_server.engine.writer import Writer
+from perdure_server.rerouting import Rerouter
 from perdure_server.rpc import listening
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.calls import Calls
@@ -78,6 +79,7 @@ async def serving(
         writer = make_writer(engine, database)
         stack.push_async_callback(writer.stop, _WRITER_GRACE_SECONDS)
         workers = WorkerRegistry(secrets.token_hex(8), settings.lease_seconds)
+        engine.local_workers = workers.local
         backend = Backend(database, writer, workers, lambda: http.public_url())
         stack.callback(backend.close)
         calls = Calls(backend)
@@ -153,6 +155,7 @@ class _HttpPort(AsyncExitStack):
 
 def _start_maintenance(stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend) -> None:
     jobs = [maintenance.purge(backend, settings.retention), maintenance.finish_policy_changes(backend)]
+    jobs.append(Rerouter(backend, engine).run())
     if backend.database.shared:
         notifier = Notifier(backend.database, backend.writer, backend.workers.server)
         engine.observers.append(notifier.observe)

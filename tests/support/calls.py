@@ -266,6 +266,7 @@ _REQUESTS = {
     "ExtendRun": lambda has: {"run_id": has.open_run, "stages": _MORE},
     "DeleteRun": lambda has: {"run_id": has.ended_run},
     "ListWorkers": lambda has: {},
+    "ListVersions": lambda has: {},
     "GetServerInfo": lambda has: {},
     "WriteLog": lambda has: {"message": "hello", "labels": has.used_log},
     "ListLogs": lambda has: {"run_id": has.ended_run},

@@ -506,7 +506,14 @@ type Stage struct {
 	// step's task then carries, in order, the outputs of the workflow's steps that called that handler, as
 	// far as the workflow's code had seen them complete when it asked for this step. A growing list, such
 	// as a conversation, then need not be passed as the input of every step.
-	Reads         string `protobuf:"bytes,17,opt,name=reads,proto3" json:"reads,omitempty"`
+	Reads string `protobuf:"bytes,17,opt,name=reads,proto3" json:"reads,omitempty"`
+	// Only workers that list this queue get the stage. At most 100 bytes. A name that begins with "worker:" is
+	// one worker's own queue, and the stage fails with WORKER_GONE if no worker has listed it for a lease period.
+	Queue string `protobuf:"bytes,20,opt,name=queue,proto3" json:"queue,omitempty"`
+	// For a workflow's step: the `HandlerOffer.origin` of the function that the code called, if the workflow's
+	// own worker serves that function. The step then goes only to a worker that has the same function or serves
+	// the workflow, unless the workers that serve the workflow no longer have the handler.
+	Origin        string `protobuf:"bytes,21,opt,name=origin,proto3" json:"origin,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -685,6 +692,20 @@ func (x *Stage) GetRunRequest() *RunRequest {
 func (x *Stage) GetReads() string {
 	if x != nil {
 		return x.Reads
+	}
+	return ""
+}
+
+func (x *Stage) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *Stage) GetOrigin() string {
+	if x != nil {
+		return x.Origin
 	}
 	return ""
 }
@@ -1062,7 +1083,7 @@ const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\x05count\x18\x03 \x01(\x05H\x01R\x05count\x88\x01\x01\x12\x19\n" +
 	"\bkeep_all\x18\x04 \x01(\bR\akeepAllB\x12\n" +
 	"\x10_longest_secondsB\b\n" +
-	"\x06_count\"\x9d\a\n" +
+	"\x06_count\"\xcb\a\n" +
 	"\x05Stage\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\ahandler\x18\x02 \x01(\tR\ahandler\x12\x1d\n" +
@@ -1087,7 +1108,9 @@ const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\rsleep_seconds\x18\x10 \x01(\x01H\x00R\fsleepSeconds\x129\n" +
 	"\vrun_request\x18\x13 \x01(\v2\x16.perdure.v1.RunRequestH\x00R\n" +
 	"runRequest\x12\x14\n" +
-	"\x05reads\x18\x11 \x01(\tR\x05reads\x1a9\n" +
+	"\x05reads\x18\x11 \x01(\tR\x05reads\x12\x14\n" +
+	"\x05queue\x18\x14 \x01(\tR\x05queue\x12\x16\n" +
+	"\x06origin\x18\x15 \x01(\tR\x06origin\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x06\n" +

@@ -710,8 +710,10 @@ type WorkflowHistory struct {
 	CodeFailed bool `protobuf:"varint,8,opt,name=code_failed,json=codeFailed,proto3" json:"code_failed,omitempty"`
 	// See `Turn.unmatched_names`.
 	UnmatchedNames []uint32 `protobuf:"fixed32,9,rep,packed,name=unmatched_names,json=unmatchedNames,proto3" json:"unmatched_names,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// The version of the workflow that the history belongs to. Unset means 1.
+	Version       int32 `protobuf:"varint,10,opt,name=version,proto3" json:"version,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WorkflowHistory) Reset() {
@@ -805,6 +807,13 @@ func (x *WorkflowHistory) GetUnmatchedNames() []uint32 {
 		return x.UnmatchedNames
 	}
 	return nil
+}
+
+func (x *WorkflowHistory) GetVersion() int32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
 }
 
 // See RunService.ListRuns.
@@ -2960,7 +2969,11 @@ type WorkerView struct {
 	Handlers   []string               `protobuf:"bytes,2,rep,name=handlers,proto3" json:"handlers,omitempty"`
 	LastSeenAt *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=last_seen_at,json=lastSeenAt,proto3" json:"last_seen_at,omitempty"`
 	// The worker's SDK and its release, such as "go/0.1.0". Empty if the worker did not say.
-	Sdk           string `protobuf:"bytes,4,opt,name=sdk,proto3" json:"sdk,omitempty"`
+	Sdk string `protobuf:"bytes,4,opt,name=sdk,proto3" json:"sdk,omitempty"`
+	// The queues that the worker lists, without its own.
+	Queues []string `protobuf:"bytes,5,rep,name=queues,proto3" json:"queues,omitempty"`
+	// The handlers whose names another service uses for different functions, each with this worker's function.
+	Clashes       map[string]string `protobuf:"bytes,6,rep,name=clashes,proto3" json:"clashes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3023,6 +3036,198 @@ func (x *WorkerView) GetSdk() string {
 	return ""
 }
 
+func (x *WorkerView) GetQueues() []string {
+	if x != nil {
+		return x.Queues
+	}
+	return nil
+}
+
+func (x *WorkerView) GetClashes() map[string]string {
+	if x != nil {
+		return x.Clashes
+	}
+	return nil
+}
+
+// See RunService.ListVersions.
+type ListVersionsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	PageToken     string                 `protobuf:"bytes,1,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListVersionsRequest) Reset() {
+	*x = ListVersionsRequest{}
+	mi := &file_perdure_v1_run_service_proto_msgTypes[46]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListVersionsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListVersionsRequest) ProtoMessage() {}
+
+func (x *ListVersionsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_run_service_proto_msgTypes[46]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListVersionsRequest.ProtoReflect.Descriptor instead.
+func (*ListVersionsRequest) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{46}
+}
+
+func (x *ListVersionsRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+// See RunService.ListVersions.
+type ListVersionsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The versions that have open runs or that a worker offers, by workflow and then by version.
+	Versions      []*VersionView `protobuf:"bytes,1,rep,name=versions,proto3" json:"versions,omitempty"`
+	NextPageToken string         `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListVersionsResponse) Reset() {
+	*x = ListVersionsResponse{}
+	mi := &file_perdure_v1_run_service_proto_msgTypes[47]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListVersionsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListVersionsResponse) ProtoMessage() {}
+
+func (x *ListVersionsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_run_service_proto_msgTypes[47]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListVersionsResponse.ProtoReflect.Descriptor instead.
+func (*ListVersionsResponse) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{47}
+}
+
+func (x *ListVersionsResponse) GetVersions() []*VersionView {
+	if x != nil {
+		return x.Versions
+	}
+	return nil
+}
+
+func (x *ListVersionsResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+// One version of a workflow.
+type VersionView struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Workflow string                 `protobuf:"bytes,1,opt,name=workflow,proto3" json:"workflow,omitempty"`
+	Version  int32                  `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
+	OpenRuns int32                  `protobuf:"varint,3,opt,name=open_runs,json=openRuns,proto3" json:"open_runs,omitempty"`
+	// How many connected workers offer the version.
+	Workers int32 `protobuf:"varint,4,opt,name=workers,proto3" json:"workers,omitempty"`
+	// It has no open run, and no connected worker would begin one on it.
+	CanBeDeleted  bool `protobuf:"varint,5,opt,name=can_be_deleted,json=canBeDeleted,proto3" json:"can_be_deleted,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *VersionView) Reset() {
+	*x = VersionView{}
+	mi := &file_perdure_v1_run_service_proto_msgTypes[48]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *VersionView) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*VersionView) ProtoMessage() {}
+
+func (x *VersionView) ProtoReflect() protoreflect.Message {
+	mi := &file_perdure_v1_run_service_proto_msgTypes[48]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use VersionView.ProtoReflect.Descriptor instead.
+func (*VersionView) Descriptor() ([]byte, []int) {
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{48}
+}
+
+func (x *VersionView) GetWorkflow() string {
+	if x != nil {
+		return x.Workflow
+	}
+	return ""
+}
+
+func (x *VersionView) GetVersion() int32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *VersionView) GetOpenRuns() int32 {
+	if x != nil {
+		return x.OpenRuns
+	}
+	return 0
+}
+
+func (x *VersionView) GetWorkers() int32 {
+	if x != nil {
+		return x.Workers
+	}
+	return 0
+}
+
+func (x *VersionView) GetCanBeDeleted() bool {
+	if x != nil {
+		return x.CanBeDeleted
+	}
+	return false
+}
+
 // See RunService.GetServerInfo.
 type GetServerInfoRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -3032,7 +3237,7 @@ type GetServerInfoRequest struct {
 
 func (x *GetServerInfoRequest) Reset() {
 	*x = GetServerInfoRequest{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[46]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3044,7 +3249,7 @@ func (x *GetServerInfoRequest) String() string {
 func (*GetServerInfoRequest) ProtoMessage() {}
 
 func (x *GetServerInfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[46]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3057,7 +3262,7 @@ func (x *GetServerInfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetServerInfoRequest.ProtoReflect.Descriptor instead.
 func (*GetServerInfoRequest) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{46}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{49}
 }
 
 // See RunService.GetServerInfo.
@@ -3073,7 +3278,7 @@ type GetServerInfoResponse struct {
 
 func (x *GetServerInfoResponse) Reset() {
 	*x = GetServerInfoResponse{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[47]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3085,7 +3290,7 @@ func (x *GetServerInfoResponse) String() string {
 func (*GetServerInfoResponse) ProtoMessage() {}
 
 func (x *GetServerInfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[47]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3098,7 +3303,7 @@ func (x *GetServerInfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetServerInfoResponse.ProtoReflect.Descriptor instead.
 func (*GetServerInfoResponse) Descriptor() ([]byte, []int) {
-	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{47}
+	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *GetServerInfoResponse) GetVersion() string {
@@ -3129,7 +3334,7 @@ type StartRunsResponse_Answer struct {
 
 func (x *StartRunsResponse_Answer) Reset() {
 	*x = StartRunsResponse_Answer{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[48]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3141,7 +3346,7 @@ func (x *StartRunsResponse_Answer) String() string {
 func (*StartRunsResponse_Answer) ProtoMessage() {}
 
 func (x *StartRunsResponse_Answer) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[48]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3210,7 +3415,7 @@ type StartRunsResponse_Refusal struct {
 
 func (x *StartRunsResponse_Refusal) Reset() {
 	*x = StartRunsResponse_Refusal{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[49]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3222,7 +3427,7 @@ func (x *StartRunsResponse_Refusal) String() string {
 func (*StartRunsResponse_Refusal) ProtoMessage() {}
 
 func (x *StartRunsResponse_Refusal) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[49]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3265,7 +3470,7 @@ type GetHistoryResponse_Piece struct {
 
 func (x *GetHistoryResponse_Piece) Reset() {
 	*x = GetHistoryResponse_Piece{}
-	mi := &file_perdure_v1_run_service_proto_msgTypes[51]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3277,7 +3482,7 @@ func (x *GetHistoryResponse_Piece) String() string {
 func (*GetHistoryResponse_Piece) ProtoMessage() {}
 
 func (x *GetHistoryResponse_Piece) ProtoReflect() protoreflect.Message {
-	mi := &file_perdure_v1_run_service_proto_msgTypes[51]
+	mi := &file_perdure_v1_run_service_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3370,7 +3575,7 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\x1a7\n" +
 	"\x05Piece\x12\x1a\n" +
 	"\bposition\x18\x01 \x01(\x05R\bposition\x12\x12\n" +
-	"\x04data\x18\x02 \x01(\fR\x04data\"\x9c\x04\n" +
+	"\x04data\x18\x02 \x01(\fR\x04data\"\xb6\x04\n" +
 	"\x0fWorkflowHistory\x12\x14\n" +
 	"\x05stage\x18\x01 \x01(\tR\x05stage\x12\x18\n" +
 	"\ahandler\x18\x02 \x01(\tR\ahandler\x12/\n" +
@@ -3381,7 +3586,9 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\tpublished\x18\a \x03(\v2*.perdure.v1.WorkflowHistory.PublishedEntryR\tpublished\x12\x1f\n" +
 	"\vcode_failed\x18\b \x01(\bR\n" +
 	"codeFailed\x12'\n" +
-	"\x0funmatched_names\x18\t \x03(\aR\x0eunmatchedNames\x1a:\n" +
+	"\x0funmatched_names\x18\t \x03(\aR\x0eunmatchedNames\x12\x18\n" +
+	"\aversion\x18\n" +
+	" \x01(\x05R\aversion\x1a:\n" +
 	"\fPatchesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +
@@ -3549,14 +3756,31 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"page_token\x18\x01 \x01(\tR\tpageToken\"o\n" +
 	"\x13ListWorkersResponse\x120\n" +
 	"\aworkers\x18\x01 \x03(\v2\x16.perdure.v1.WorkerViewR\aworkers\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x88\x01\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x9b\x02\n" +
 	"\n" +
 	"WorkerView\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1a\n" +
 	"\bhandlers\x18\x02 \x03(\tR\bhandlers\x12<\n" +
 	"\flast_seen_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"lastSeenAt\x12\x10\n" +
-	"\x03sdk\x18\x04 \x01(\tR\x03sdk\"\x16\n" +
+	"\x03sdk\x18\x04 \x01(\tR\x03sdk\x12\x16\n" +
+	"\x06queues\x18\x05 \x03(\tR\x06queues\x12=\n" +
+	"\aclashes\x18\x06 \x03(\v2#.perdure.v1.WorkerView.ClashesEntryR\aclashes\x1a:\n" +
+	"\fClashesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"4\n" +
+	"\x13ListVersionsRequest\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x01 \x01(\tR\tpageToken\"s\n" +
+	"\x14ListVersionsResponse\x123\n" +
+	"\bversions\x18\x01 \x03(\v2\x17.perdure.v1.VersionViewR\bversions\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xa0\x01\n" +
+	"\vVersionView\x12\x1a\n" +
+	"\bworkflow\x18\x01 \x01(\tR\bworkflow\x12\x18\n" +
+	"\aversion\x18\x02 \x01(\x05R\aversion\x12\x1b\n" +
+	"\topen_runs\x18\x03 \x01(\x05R\bopenRuns\x12\x18\n" +
+	"\aworkers\x18\x04 \x01(\x05R\aworkers\x12$\n" +
+	"\x0ecan_be_deleted\x18\x05 \x01(\bR\fcanBeDeleted\"\x16\n" +
 	"\x14GetServerInfoRequest\"M\n" +
 	"\x15GetServerInfoResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12\x1a\n" +
@@ -3565,7 +3789,7 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x19SIGNAL_RESULT_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17SIGNAL_RESULT_DELIVERED\x10\x01\x12\x1a\n" +
 	"\x16SIGNAL_RESULT_BUFFERED\x10\x02\x12\x1b\n" +
-	"\x17SIGNAL_RESULT_DUPLICATE\x10\x032\xd0\r\n" +
+	"\x17SIGNAL_RESULT_DUPLICATE\x10\x032\xa3\x0e\n" +
 	"\n" +
 	"RunService\x12E\n" +
 	"\bStartRun\x12\x1b.perdure.v1.StartRunRequest\x1a\x1c.perdure.v1.StartRunResponse\x12H\n" +
@@ -3591,7 +3815,8 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\tSkipStage\x12\x1c.perdure.v1.SkipStageRequest\x1a\x1d.perdure.v1.SkipStageResponse\x12H\n" +
 	"\tExtendRun\x12\x1c.perdure.v1.ExtendRunRequest\x1a\x1d.perdure.v1.ExtendRunResponse\x12H\n" +
 	"\tDeleteRun\x12\x1c.perdure.v1.DeleteRunRequest\x1a\x1d.perdure.v1.DeleteRunResponse\x12N\n" +
-	"\vListWorkers\x12\x1e.perdure.v1.ListWorkersRequest\x1a\x1f.perdure.v1.ListWorkersResponse\x12T\n" +
+	"\vListWorkers\x12\x1e.perdure.v1.ListWorkersRequest\x1a\x1f.perdure.v1.ListWorkersResponse\x12Q\n" +
+	"\fListVersions\x12\x1f.perdure.v1.ListVersionsRequest\x1a .perdure.v1.ListVersionsResponse\x12T\n" +
 	"\rGetServerInfo\x12 .perdure.v1.GetServerInfoRequest\x1a!.perdure.v1.GetServerInfoResponseB}\n" +
 	"\x0ecom.perdure.v1B\x0fRunServiceProtoP\x01Z\x11perdure/perdurev1\xa2\x02\x03PXX\xaa\x02\n" +
 	"Perdure.V1\xca\x02\n" +
@@ -3610,7 +3835,7 @@ func file_perdure_v1_run_service_proto_rawDescGZIP() []byte {
 }
 
 var file_perdure_v1_run_service_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_perdure_v1_run_service_proto_msgTypes = make([]protoimpl.MessageInfo, 55)
+var file_perdure_v1_run_service_proto_msgTypes = make([]protoimpl.MessageInfo, 59)
 var file_perdure_v1_run_service_proto_goTypes = []any{
 	(SignalResult)(0),                 // 0: perdure.v1.SignalResult
 	(*StartRunRequest)(nil),           // 1: perdure.v1.StartRunRequest
@@ -3659,112 +3884,120 @@ var file_perdure_v1_run_service_proto_goTypes = []any{
 	(*ListWorkersRequest)(nil),        // 44: perdure.v1.ListWorkersRequest
 	(*ListWorkersResponse)(nil),       // 45: perdure.v1.ListWorkersResponse
 	(*WorkerView)(nil),                // 46: perdure.v1.WorkerView
-	(*GetServerInfoRequest)(nil),      // 47: perdure.v1.GetServerInfoRequest
-	(*GetServerInfoResponse)(nil),     // 48: perdure.v1.GetServerInfoResponse
-	(*StartRunsResponse_Answer)(nil),  // 49: perdure.v1.StartRunsResponse.Answer
-	(*StartRunsResponse_Refusal)(nil), // 50: perdure.v1.StartRunsResponse.Refusal
-	nil,                               // 51: perdure.v1.GetRunResponse.ValuesJsonEntry
-	(*GetHistoryResponse_Piece)(nil),  // 52: perdure.v1.GetHistoryResponse.Piece
-	nil,                               // 53: perdure.v1.WorkflowHistory.PatchesEntry
-	nil,                               // 54: perdure.v1.WorkflowHistory.PublishedEntry
-	nil,                               // 55: perdure.v1.ListRunsRequest.LabelsEntry
-	(*Pipeline)(nil),                  // 56: perdure.v1.Pipeline
-	(*RunSummary)(nil),                // 57: perdure.v1.RunSummary
-	(*StageView)(nil),                 // 58: perdure.v1.StageView
-	(*SignalView)(nil),                // 59: perdure.v1.SignalView
-	(StagePart)(0),                    // 60: perdure.v1.StagePart
-	(*Attempt)(nil),                   // 61: perdure.v1.Attempt
-	(StageStatus)(0),                  // 62: perdure.v1.StageStatus
-	(*HistoryRecord)(nil),             // 63: perdure.v1.HistoryRecord
-	(RunStatus)(0),                    // 64: perdure.v1.RunStatus
-	(*timestamppb.Timestamp)(nil),     // 65: google.protobuf.Timestamp
-	(*Error)(nil),                     // 66: perdure.v1.Error
-	(*Stage)(nil),                     // 67: perdure.v1.Stage
+	(*ListVersionsRequest)(nil),       // 47: perdure.v1.ListVersionsRequest
+	(*ListVersionsResponse)(nil),      // 48: perdure.v1.ListVersionsResponse
+	(*VersionView)(nil),               // 49: perdure.v1.VersionView
+	(*GetServerInfoRequest)(nil),      // 50: perdure.v1.GetServerInfoRequest
+	(*GetServerInfoResponse)(nil),     // 51: perdure.v1.GetServerInfoResponse
+	(*StartRunsResponse_Answer)(nil),  // 52: perdure.v1.StartRunsResponse.Answer
+	(*StartRunsResponse_Refusal)(nil), // 53: perdure.v1.StartRunsResponse.Refusal
+	nil,                               // 54: perdure.v1.GetRunResponse.ValuesJsonEntry
+	(*GetHistoryResponse_Piece)(nil),  // 55: perdure.v1.GetHistoryResponse.Piece
+	nil,                               // 56: perdure.v1.WorkflowHistory.PatchesEntry
+	nil,                               // 57: perdure.v1.WorkflowHistory.PublishedEntry
+	nil,                               // 58: perdure.v1.ListRunsRequest.LabelsEntry
+	nil,                               // 59: perdure.v1.WorkerView.ClashesEntry
+	(*Pipeline)(nil),                  // 60: perdure.v1.Pipeline
+	(*RunSummary)(nil),                // 61: perdure.v1.RunSummary
+	(*StageView)(nil),                 // 62: perdure.v1.StageView
+	(*SignalView)(nil),                // 63: perdure.v1.SignalView
+	(StagePart)(0),                    // 64: perdure.v1.StagePart
+	(*Attempt)(nil),                   // 65: perdure.v1.Attempt
+	(StageStatus)(0),                  // 66: perdure.v1.StageStatus
+	(*HistoryRecord)(nil),             // 67: perdure.v1.HistoryRecord
+	(RunStatus)(0),                    // 68: perdure.v1.RunStatus
+	(*timestamppb.Timestamp)(nil),     // 69: google.protobuf.Timestamp
+	(*Error)(nil),                     // 70: perdure.v1.Error
+	(*Stage)(nil),                     // 71: perdure.v1.Stage
 }
 var file_perdure_v1_run_service_proto_depIdxs = []int32{
-	56, // 0: perdure.v1.StartRunRequest.pipeline:type_name -> perdure.v1.Pipeline
+	60, // 0: perdure.v1.StartRunRequest.pipeline:type_name -> perdure.v1.Pipeline
 	1,  // 1: perdure.v1.StartRunsRequest.requests:type_name -> perdure.v1.StartRunRequest
-	49, // 2: perdure.v1.StartRunsResponse.answers:type_name -> perdure.v1.StartRunsResponse.Answer
-	57, // 3: perdure.v1.GetRunResponse.run:type_name -> perdure.v1.RunSummary
-	51, // 4: perdure.v1.GetRunResponse.values_json:type_name -> perdure.v1.GetRunResponse.ValuesJsonEntry
-	58, // 5: perdure.v1.GetRunResponse.stages:type_name -> perdure.v1.StageView
-	59, // 6: perdure.v1.GetRunResponse.unread_signals:type_name -> perdure.v1.SignalView
-	60, // 7: perdure.v1.ReadStageRequest.part:type_name -> perdure.v1.StagePart
-	61, // 8: perdure.v1.ReadStageResponse.attempts:type_name -> perdure.v1.Attempt
-	52, // 9: perdure.v1.GetHistoryResponse.pieces:type_name -> perdure.v1.GetHistoryResponse.Piece
-	62, // 10: perdure.v1.WorkflowHistory.status:type_name -> perdure.v1.StageStatus
-	53, // 11: perdure.v1.WorkflowHistory.patches:type_name -> perdure.v1.WorkflowHistory.PatchesEntry
-	63, // 12: perdure.v1.WorkflowHistory.records:type_name -> perdure.v1.HistoryRecord
-	54, // 13: perdure.v1.WorkflowHistory.published:type_name -> perdure.v1.WorkflowHistory.PublishedEntry
-	64, // 14: perdure.v1.ListRunsRequest.statuses:type_name -> perdure.v1.RunStatus
-	55, // 15: perdure.v1.ListRunsRequest.labels:type_name -> perdure.v1.ListRunsRequest.LabelsEntry
-	65, // 16: perdure.v1.ListRunsRequest.created_after:type_name -> google.protobuf.Timestamp
-	65, // 17: perdure.v1.ListRunsRequest.created_before:type_name -> google.protobuf.Timestamp
-	57, // 18: perdure.v1.ListRunsResponse.runs:type_name -> perdure.v1.RunSummary
-	64, // 19: perdure.v1.GetResultResponse.status:type_name -> perdure.v1.RunStatus
-	66, // 20: perdure.v1.GetResultResponse.error:type_name -> perdure.v1.Error
-	64, // 21: perdure.v1.WaitRunResponse.status:type_name -> perdure.v1.RunStatus
-	64, // 22: perdure.v1.CancelRunResponse.status:type_name -> perdure.v1.RunStatus
+	52, // 2: perdure.v1.StartRunsResponse.answers:type_name -> perdure.v1.StartRunsResponse.Answer
+	61, // 3: perdure.v1.GetRunResponse.run:type_name -> perdure.v1.RunSummary
+	54, // 4: perdure.v1.GetRunResponse.values_json:type_name -> perdure.v1.GetRunResponse.ValuesJsonEntry
+	62, // 5: perdure.v1.GetRunResponse.stages:type_name -> perdure.v1.StageView
+	63, // 6: perdure.v1.GetRunResponse.unread_signals:type_name -> perdure.v1.SignalView
+	64, // 7: perdure.v1.ReadStageRequest.part:type_name -> perdure.v1.StagePart
+	65, // 8: perdure.v1.ReadStageResponse.attempts:type_name -> perdure.v1.Attempt
+	55, // 9: perdure.v1.GetHistoryResponse.pieces:type_name -> perdure.v1.GetHistoryResponse.Piece
+	66, // 10: perdure.v1.WorkflowHistory.status:type_name -> perdure.v1.StageStatus
+	56, // 11: perdure.v1.WorkflowHistory.patches:type_name -> perdure.v1.WorkflowHistory.PatchesEntry
+	67, // 12: perdure.v1.WorkflowHistory.records:type_name -> perdure.v1.HistoryRecord
+	57, // 13: perdure.v1.WorkflowHistory.published:type_name -> perdure.v1.WorkflowHistory.PublishedEntry
+	68, // 14: perdure.v1.ListRunsRequest.statuses:type_name -> perdure.v1.RunStatus
+	58, // 15: perdure.v1.ListRunsRequest.labels:type_name -> perdure.v1.ListRunsRequest.LabelsEntry
+	69, // 16: perdure.v1.ListRunsRequest.created_after:type_name -> google.protobuf.Timestamp
+	69, // 17: perdure.v1.ListRunsRequest.created_before:type_name -> google.protobuf.Timestamp
+	61, // 18: perdure.v1.ListRunsResponse.runs:type_name -> perdure.v1.RunSummary
+	68, // 19: perdure.v1.GetResultResponse.status:type_name -> perdure.v1.RunStatus
+	70, // 20: perdure.v1.GetResultResponse.error:type_name -> perdure.v1.Error
+	68, // 21: perdure.v1.WaitRunResponse.status:type_name -> perdure.v1.RunStatus
+	68, // 22: perdure.v1.CancelRunResponse.status:type_name -> perdure.v1.RunStatus
 	0,  // 23: perdure.v1.SignalRunResponse.result:type_name -> perdure.v1.SignalResult
-	66, // 24: perdure.v1.CallRunResponse.refusal:type_name -> perdure.v1.Error
-	65, // 25: perdure.v1.ApproveStageRequest.began_at:type_name -> google.protobuf.Timestamp
-	65, // 26: perdure.v1.RejectStageRequest.began_at:type_name -> google.protobuf.Timestamp
-	67, // 27: perdure.v1.ExtendRunRequest.stages:type_name -> perdure.v1.Stage
+	70, // 24: perdure.v1.CallRunResponse.refusal:type_name -> perdure.v1.Error
+	69, // 25: perdure.v1.ApproveStageRequest.began_at:type_name -> google.protobuf.Timestamp
+	69, // 26: perdure.v1.RejectStageRequest.began_at:type_name -> google.protobuf.Timestamp
+	71, // 27: perdure.v1.ExtendRunRequest.stages:type_name -> perdure.v1.Stage
 	46, // 28: perdure.v1.ListWorkersResponse.workers:type_name -> perdure.v1.WorkerView
-	65, // 29: perdure.v1.WorkerView.last_seen_at:type_name -> google.protobuf.Timestamp
-	2,  // 30: perdure.v1.StartRunsResponse.Answer.started:type_name -> perdure.v1.StartRunResponse
-	50, // 31: perdure.v1.StartRunsResponse.Answer.refused:type_name -> perdure.v1.StartRunsResponse.Refusal
-	1,  // 32: perdure.v1.RunService.StartRun:input_type -> perdure.v1.StartRunRequest
-	3,  // 33: perdure.v1.RunService.StartRuns:input_type -> perdure.v1.StartRunsRequest
-	5,  // 34: perdure.v1.RunService.GetRun:input_type -> perdure.v1.GetRunRequest
-	7,  // 35: perdure.v1.RunService.ReadStage:input_type -> perdure.v1.ReadStageRequest
-	9,  // 36: perdure.v1.RunService.GetHistory:input_type -> perdure.v1.GetHistoryRequest
-	12, // 37: perdure.v1.RunService.ListRuns:input_type -> perdure.v1.ListRunsRequest
-	14, // 38: perdure.v1.RunService.GetCurrentRun:input_type -> perdure.v1.GetCurrentRunRequest
-	16, // 39: perdure.v1.RunService.GetResult:input_type -> perdure.v1.GetResultRequest
-	18, // 40: perdure.v1.RunService.WaitRun:input_type -> perdure.v1.WaitRunRequest
-	20, // 41: perdure.v1.RunService.CancelRun:input_type -> perdure.v1.CancelRunRequest
-	22, // 42: perdure.v1.RunService.SignalRun:input_type -> perdure.v1.SignalRunRequest
-	24, // 43: perdure.v1.RunService.CallRun:input_type -> perdure.v1.CallRunRequest
-	26, // 44: perdure.v1.RunService.ApproveStage:input_type -> perdure.v1.ApproveStageRequest
-	28, // 45: perdure.v1.RunService.RejectStage:input_type -> perdure.v1.RejectStageRequest
-	30, // 46: perdure.v1.RunService.PauseRun:input_type -> perdure.v1.PauseRunRequest
-	32, // 47: perdure.v1.RunService.ResumeRun:input_type -> perdure.v1.ResumeRunRequest
-	34, // 48: perdure.v1.RunService.RerunStage:input_type -> perdure.v1.RerunStageRequest
-	36, // 49: perdure.v1.RunService.PreviewRerun:input_type -> perdure.v1.PreviewRerunRequest
-	38, // 50: perdure.v1.RunService.SkipStage:input_type -> perdure.v1.SkipStageRequest
-	40, // 51: perdure.v1.RunService.ExtendRun:input_type -> perdure.v1.ExtendRunRequest
-	42, // 52: perdure.v1.RunService.DeleteRun:input_type -> perdure.v1.DeleteRunRequest
-	44, // 53: perdure.v1.RunService.ListWorkers:input_type -> perdure.v1.ListWorkersRequest
-	47, // 54: perdure.v1.RunService.GetServerInfo:input_type -> perdure.v1.GetServerInfoRequest
-	2,  // 55: perdure.v1.RunService.StartRun:output_type -> perdure.v1.StartRunResponse
-	4,  // 56: perdure.v1.RunService.StartRuns:output_type -> perdure.v1.StartRunsResponse
-	6,  // 57: perdure.v1.RunService.GetRun:output_type -> perdure.v1.GetRunResponse
-	8,  // 58: perdure.v1.RunService.ReadStage:output_type -> perdure.v1.ReadStageResponse
-	10, // 59: perdure.v1.RunService.GetHistory:output_type -> perdure.v1.GetHistoryResponse
-	13, // 60: perdure.v1.RunService.ListRuns:output_type -> perdure.v1.ListRunsResponse
-	15, // 61: perdure.v1.RunService.GetCurrentRun:output_type -> perdure.v1.GetCurrentRunResponse
-	17, // 62: perdure.v1.RunService.GetResult:output_type -> perdure.v1.GetResultResponse
-	19, // 63: perdure.v1.RunService.WaitRun:output_type -> perdure.v1.WaitRunResponse
-	21, // 64: perdure.v1.RunService.CancelRun:output_type -> perdure.v1.CancelRunResponse
-	23, // 65: perdure.v1.RunService.SignalRun:output_type -> perdure.v1.SignalRunResponse
-	25, // 66: perdure.v1.RunService.CallRun:output_type -> perdure.v1.CallRunResponse
-	27, // 67: perdure.v1.RunService.ApproveStage:output_type -> perdure.v1.ApproveStageResponse
-	29, // 68: perdure.v1.RunService.RejectStage:output_type -> perdure.v1.RejectStageResponse
-	31, // 69: perdure.v1.RunService.PauseRun:output_type -> perdure.v1.PauseRunResponse
-	33, // 70: perdure.v1.RunService.ResumeRun:output_type -> perdure.v1.ResumeRunResponse
-	35, // 71: perdure.v1.RunService.RerunStage:output_type -> perdure.v1.RerunStageResponse
-	37, // 72: perdure.v1.RunService.PreviewRerun:output_type -> perdure.v1.PreviewRerunResponse
-	39, // 73: perdure.v1.RunService.SkipStage:output_type -> perdure.v1.SkipStageResponse
-	41, // 74: perdure.v1.RunService.ExtendRun:output_type -> perdure.v1.ExtendRunResponse
-	43, // 75: perdure.v1.RunService.DeleteRun:output_type -> perdure.v1.DeleteRunResponse
-	45, // 76: perdure.v1.RunService.ListWorkers:output_type -> perdure.v1.ListWorkersResponse
-	48, // 77: perdure.v1.RunService.GetServerInfo:output_type -> perdure.v1.GetServerInfoResponse
-	55, // [55:78] is the sub-list for method output_type
-	32, // [32:55] is the sub-list for method input_type
-	32, // [32:32] is the sub-list for extension type_name
-	32, // [32:32] is the sub-list for extension extendee
-	0,  // [0:32] is the sub-list for field type_name
+	69, // 29: perdure.v1.WorkerView.last_seen_at:type_name -> google.protobuf.Timestamp
+	59, // 30: perdure.v1.WorkerView.clashes:type_name -> perdure.v1.WorkerView.ClashesEntry
+	49, // 31: perdure.v1.ListVersionsResponse.versions:type_name -> perdure.v1.VersionView
+	2,  // 32: perdure.v1.StartRunsResponse.Answer.started:type_name -> perdure.v1.StartRunResponse
+	53, // 33: perdure.v1.StartRunsResponse.Answer.refused:type_name -> perdure.v1.StartRunsResponse.Refusal
+	1,  // 34: perdure.v1.RunService.StartRun:input_type -> perdure.v1.StartRunRequest
+	3,  // 35: perdure.v1.RunService.StartRuns:input_type -> perdure.v1.StartRunsRequest
+	5,  // 36: perdure.v1.RunService.GetRun:input_type -> perdure.v1.GetRunRequest
+	7,  // 37: perdure.v1.RunService.ReadStage:input_type -> perdure.v1.ReadStageRequest
+	9,  // 38: perdure.v1.RunService.GetHistory:input_type -> perdure.v1.GetHistoryRequest
+	12, // 39: perdure.v1.RunService.ListRuns:input_type -> perdure.v1.ListRunsRequest
+	14, // 40: perdure.v1.RunService.GetCurrentRun:input_type -> perdure.v1.GetCurrentRunRequest
+	16, // 41: perdure.v1.RunService.GetResult:input_type -> perdure.v1.GetResultRequest
+	18, // 42: perdure.v1.RunService.WaitRun:input_type -> perdure.v1.WaitRunRequest
+	20, // 43: perdure.v1.RunService.CancelRun:input_type -> perdure.v1.CancelRunRequest
+	22, // 44: perdure.v1.RunService.SignalRun:input_type -> perdure.v1.SignalRunRequest
+	24, // 45: perdure.v1.RunService.CallRun:input_type -> perdure.v1.CallRunRequest
+	26, // 46: perdure.v1.RunService.ApproveStage:input_type -> perdure.v1.ApproveStageRequest
+	28, // 47: perdure.v1.RunService.RejectStage:input_type -> perdure.v1.RejectStageRequest
+	30, // 48: perdure.v1.RunService.PauseRun:input_type -> perdure.v1.PauseRunRequest
+	32, // 49: perdure.v1.RunService.ResumeRun:input_type -> perdure.v1.ResumeRunRequest
+	34, // 50: perdure.v1.RunService.RerunStage:input_type -> perdure.v1.RerunStageRequest
+	36, // 51: perdure.v1.RunService.PreviewRerun:input_type -> perdure.v1.PreviewRerunRequest
+	38, // 52: perdure.v1.RunService.SkipStage:input_type -> perdure.v1.SkipStageRequest
+	40, // 53: perdure.v1.RunService.ExtendRun:input_type -> perdure.v1.ExtendRunRequest
+	42, // 54: perdure.v1.RunService.DeleteRun:input_type -> perdure.v1.DeleteRunRequest
+	44, // 55: perdure.v1.RunService.ListWorkers:input_type -> perdure.v1.ListWorkersRequest
+	47, // 56: perdure.v1.RunService.ListVersions:input_type -> perdure.v1.ListVersionsRequest
+	50, // 57: perdure.v1.RunService.GetServerInfo:input_type -> perdure.v1.GetServerInfoRequest
+	2,  // 58: perdure.v1.RunService.StartRun:output_type -> perdure.v1.StartRunResponse
+	4,  // 59: perdure.v1.RunService.StartRuns:output_type -> perdure.v1.StartRunsResponse
+	6,  // 60: perdure.v1.RunService.GetRun:output_type -> perdure.v1.GetRunResponse
+	8,  // 61: perdure.v1.RunService.ReadStage:output_type -> perdure.v1.ReadStageResponse
+	10, // 62: perdure.v1.RunService.GetHistory:output_type -> perdure.v1.GetHistoryResponse
+	13, // 63: perdure.v1.RunService.ListRuns:output_type -> perdure.v1.ListRunsResponse
+	15, // 64: perdure.v1.RunService.GetCurrentRun:output_type -> perdure.v1.GetCurrentRunResponse
+	17, // 65: perdure.v1.RunService.GetResult:output_type -> perdure.v1.GetResultResponse
+	19, // 66: perdure.v1.RunService.WaitRun:output_type -> perdure.v1.WaitRunResponse
+	21, // 67: perdure.v1.RunService.CancelRun:output_type -> perdure.v1.CancelRunResponse
+	23, // 68: perdure.v1.RunService.SignalRun:output_type -> perdure.v1.SignalRunResponse
+	25, // 69: perdure.v1.RunService.CallRun:output_type -> perdure.v1.CallRunResponse
+	27, // 70: perdure.v1.RunService.ApproveStage:output_type -> perdure.v1.ApproveStageResponse
+	29, // 71: perdure.v1.RunService.RejectStage:output_type -> perdure.v1.RejectStageResponse
+	31, // 72: perdure.v1.RunService.PauseRun:output_type -> perdure.v1.PauseRunResponse
+	33, // 73: perdure.v1.RunService.ResumeRun:output_type -> perdure.v1.ResumeRunResponse
+	35, // 74: perdure.v1.RunService.RerunStage:output_type -> perdure.v1.RerunStageResponse
+	37, // 75: perdure.v1.RunService.PreviewRerun:output_type -> perdure.v1.PreviewRerunResponse
+	39, // 76: perdure.v1.RunService.SkipStage:output_type -> perdure.v1.SkipStageResponse
+	41, // 77: perdure.v1.RunService.ExtendRun:output_type -> perdure.v1.ExtendRunResponse
+	43, // 78: perdure.v1.RunService.DeleteRun:output_type -> perdure.v1.DeleteRunResponse
+	45, // 79: perdure.v1.RunService.ListWorkers:output_type -> perdure.v1.ListWorkersResponse
+	48, // 80: perdure.v1.RunService.ListVersions:output_type -> perdure.v1.ListVersionsResponse
+	51, // 81: perdure.v1.RunService.GetServerInfo:output_type -> perdure.v1.GetServerInfoResponse
+	58, // [58:82] is the sub-list for method output_type
+	34, // [34:58] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_run_service_proto_init() }
@@ -3786,7 +4019,7 @@ func file_perdure_v1_run_service_proto_init() {
 	file_perdure_v1_run_service_proto_msgTypes[33].OneofWrappers = []any{}
 	file_perdure_v1_run_service_proto_msgTypes[37].OneofWrappers = []any{}
 	file_perdure_v1_run_service_proto_msgTypes[41].OneofWrappers = []any{}
-	file_perdure_v1_run_service_proto_msgTypes[48].OneofWrappers = []any{
+	file_perdure_v1_run_service_proto_msgTypes[51].OneofWrappers = []any{
 		(*StartRunsResponse_Answer_Started)(nil),
 		(*StartRunsResponse_Answer_Refused)(nil),
 	}
@@ -3796,7 +4029,7 @@ func file_perdure_v1_run_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_perdure_v1_run_service_proto_rawDesc), len(file_perdure_v1_run_service_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   55,
+			NumMessages:   59,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -103,7 +103,14 @@ type LeaseRequest struct {
 	// How many tasks the worker is running, not counting those that this request reports. The server uses
 	// it to spread work: a worker that asks for tasks in ReportResults is served before workers that wait
 	// in Lease, unless it is busier than they are.
-	HeldTasks     int32 `protobuf:"varint,7,opt,name=held_tasks,json=heldTasks,proto3" json:"held_tasks,omitempty"`
+	HeldTasks int32 `protobuf:"varint,7,opt,name=held_tasks,json=heldTasks,proto3" json:"held_tasks,omitempty"`
+	// The queues whose stages the worker takes, besides the stages that have no queue. At most 100. "*" stands
+	// for every queue that is not a worker's own. A worker's own queue has a name that begins with "worker:",
+	// and that no other process ever uses.
+	Queues []string `protobuf:"bytes,8,rep,name=queues,proto3" json:"queues,omitempty"`
+	// A digest of the worker's code, of at most 16 characters. If a workflow stalls on this worker, the server
+	// first tries the workers that have another digest.
+	CodeId        string `protobuf:"bytes,9,opt,name=code_id,json=codeId,proto3" json:"code_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -187,6 +194,20 @@ func (x *LeaseRequest) GetHeldTasks() int32 {
 	return 0
 }
 
+func (x *LeaseRequest) GetQueues() []string {
+	if x != nil {
+		return x.Queues
+	}
+	return nil
+}
+
+func (x *LeaseRequest) GetCodeId() string {
+	if x != nil {
+		return x.CodeId
+	}
+	return ""
+}
+
 // A handler that a worker serves. The timeouts, `retry` and `poll` are defaults for stages that do not
 // set their own.
 type HandlerOffer struct {
@@ -214,7 +235,16 @@ type HandlerOffer struct {
 	// handler's stages are waiting.
 	BlockedBy string `protobuf:"bytes,10,opt,name=blocked_by,json=blockedBy,proto3" json:"blocked_by,omitempty"`
 	// For a workflow: the worker can run local steps. See `LocalStepTerms`.
-	LocalSteps    bool `protobuf:"varint,11,opt,name=local_steps,json=localSteps,proto3" json:"local_steps,omitempty"`
+	LocalSteps bool `protobuf:"varint,11,opt,name=local_steps,json=localSteps,proto3" json:"local_steps,omitempty"`
+	// For a workflow: its version. Unset means 1. Make one offer for each version. A history begins on the
+	// worker's highest version, and its turns go only to workers that offer that version.
+	Version int32 `protobuf:"varint,12,opt,name=version,proto3" json:"version,omitempty"`
+	// The queue of the handler's stages that name none. The worker gets those stages only if it lists the queue.
+	Queue string `protobuf:"bytes,13,opt,name=queue,proto3" json:"queue,omitempty"`
+	// The function's name for people, and a digest of its code of at most 16 characters. They tell apart
+	// different functions that have one handler's name. See `Stage.origin`.
+	Function      string `protobuf:"bytes,14,opt,name=function,proto3" json:"function,omitempty"`
+	Origin        string `protobuf:"bytes,15,opt,name=origin,proto3" json:"origin,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -324,6 +354,34 @@ func (x *HandlerOffer) GetLocalSteps() bool {
 		return x.LocalSteps
 	}
 	return false
+}
+
+func (x *HandlerOffer) GetVersion() int32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *HandlerOffer) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *HandlerOffer) GetFunction() string {
+	if x != nil {
+		return x.Function
+	}
+	return ""
+}
+
+func (x *HandlerOffer) GetOrigin() string {
+	if x != nil {
+		return x.Origin
+	}
+	return ""
 }
 
 // See WorkerService.Lease.
@@ -2690,7 +2748,7 @@ var File_perdure_v1_worker_service_proto protoreflect.FileDescriptor
 const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\n" +
 	"\x1fperdure/v1/worker_service.proto\x12\n" +
-	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\x1a\x19perdure/v1/workflow.proto\"\xb1\x02\n" +
+	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\x1a\x19perdure/v1/workflow.proto\"\xe2\x02\n" +
 	"\fLeaseRequest\x12\x1b\n" +
 	"\tworker_id\x18\x01 \x01(\tR\bworkerId\x124\n" +
 	"\bhandlers\x18\x02 \x03(\v2\x18.perdure.v1.HandlerOfferR\bhandlers\x12 \n" +
@@ -2700,10 +2758,12 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"session_id\x18\x05 \x01(\tR\tsessionId\x12'\n" +
 	"\x0fshares_contexts\x18\x06 \x01(\bR\x0esharesContexts\x12\x1d\n" +
 	"\n" +
-	"held_tasks\x18\a \x01(\x05R\theldTasksB\f\n" +
+	"held_tasks\x18\a \x01(\x05R\theldTasks\x12\x16\n" +
+	"\x06queues\x18\b \x03(\tR\x06queues\x12\x17\n" +
+	"\acode_id\x18\t \x01(\tR\x06codeIdB\f\n" +
 	"\n" +
 	"_max_tasksB\x0f\n" +
-	"\r_wait_seconds\"\xe1\x03\n" +
+	"\r_wait_seconds\"\xc5\x04\n" +
 	"\fHandlerOffer\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\tmax_tasks\x18\x02 \x01(\x05H\x00R\bmaxTasks\x88\x01\x01\x12,\n" +
@@ -2719,7 +2779,11 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"blocked_by\x18\n" +
 	" \x01(\tR\tblockedBy\x12\x1f\n" +
 	"\vlocal_steps\x18\v \x01(\bR\n" +
-	"localStepsB\f\n" +
+	"localSteps\x12\x18\n" +
+	"\aversion\x18\f \x01(\x05R\aversion\x12\x14\n" +
+	"\x05queue\x18\r \x01(\tR\x05queue\x12\x1a\n" +
+	"\bfunction\x18\x0e \x01(\tR\bfunction\x12\x16\n" +
+	"\x06origin\x18\x0f \x01(\tR\x06originB\f\n" +
 	"\n" +
 	"_max_tasksB\x12\n" +
 	"\x10_timeout_secondsB\x1b\n" +

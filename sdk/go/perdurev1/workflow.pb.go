@@ -142,7 +142,9 @@ type Turn struct {
 	// If this is the first turn of an entity's call: some of the calls that wait behind it, in order. If the
 	// code ends in this turn, the worker may run those too, each on the state that the one before has left,
 	// until one asks for a step. See `Result.early_results`. They are not leased, and can be ignored.
-	WaitingCalls  []*WaitingCall `protobuf:"bytes,11,rep,name=waiting_calls,json=waitingCalls,proto3" json:"waiting_calls,omitempty"`
+	WaitingCalls []*WaitingCall `protobuf:"bytes,11,rep,name=waiting_calls,json=waitingCalls,proto3" json:"waiting_calls,omitempty"`
+	// The version of the workflow that the history belongs to. Unset means 1.
+	Version       int32 `protobuf:"varint,12,opt,name=version,proto3" json:"version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -252,6 +254,13 @@ func (x *Turn) GetWaitingCalls() []*WaitingCall {
 		return x.WaitingCalls
 	}
 	return nil
+}
+
+func (x *Turn) GetVersion() int32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
 }
 
 // How a waiting call's first history entry differs from that of the call ahead of it, apart from the state.
@@ -1597,7 +1606,7 @@ var File_perdure_v1_workflow_proto protoreflect.FileDescriptor
 const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\n" +
 	"\x19perdure/v1/workflow.proto\x12\n" +
-	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\"\xef\x04\n" +
+	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\"\x89\x05\n" +
 	"\x04Turn\x12\x1c\n" +
 	"\texecution\x18\x01 \x01(\tR\texecution\x12\x1b\n" +
 	"\tlast_turn\x18\x02 \x01(\x05R\blastTurn\x12!\n" +
@@ -1613,7 +1622,8 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\vlocal_steps\x18\n" +
 	" \x01(\v2\x1a.perdure.v1.LocalStepTermsR\n" +
 	"localSteps\x12<\n" +
-	"\rwaiting_calls\x18\v \x03(\v2\x17.perdure.v1.WaitingCallR\fwaitingCalls\x1a:\n" +
+	"\rwaiting_calls\x18\v \x03(\v2\x17.perdure.v1.WaitingCallR\fwaitingCalls\x12\x18\n" +
+	"\aversion\x18\f \x01(\x05R\aversion\x1a:\n" +
 	"\fPatchesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +

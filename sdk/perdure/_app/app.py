@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack, overload
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Out = TypeVar("Out")
 E = TypeVar("E")
 
+NameAndVersion = tuple[str, int]
 Lifespan = AbstractAsyncContextManager[Any] | Callable[..., AbstractAsyncContextManager[Any]]
 M = TypeVar("M", bound=Callable[[Context, Callable[[], Any]], Any])
 
@@ -44,10 +45,10 @@ class App:
 
     def __init__(self, *, lifespan: Lifespan | None = None) -> None:
         self._lifespan = lifespan
-        self._handlers: dict[str, Handler[Any, Any]] = {}
+        self._handlers: dict[NameAndVersion, Handler[Any, Any]] = {}
         self._middleware: list[Middleware] = []
         self._included: list[App] = []
-        self._sites: dict[str, DefinitionSite] = {}
+        self._sites: dict[NameAndVersion, DefinitionSite] = {}
         # Has one item for each running worker that serves this app. It is a list so that copies of the app share it.
         self._workers: list[None] = []
 
@@ -97,12 +98,11 @@ class App:
 
     @property
     def handlers(self) -> dict[str, Handler[Any, Any]]:
-        """Every handler and workflow by name, including those of included apps."""
+        """Every handler and workflow by name, including those of included apps. A workflow has its highest version."""
         found: dict[str, Handler[Any, Any]] = {}
-        for *_, app in self._inclusion_paths():
-            for name, handler in app._handlers.items():
-                if found.setdefault(name, handler) is not handler:
-                    raise InvalidRequest(f"there is already a handler named {name!r}")
+        for (name, version), handler in self._every_version().items():
+            if name not in found or version > found[name].version:
+                found[name] = handler
         return found
 
     def middleware(self, fn: M) -> M:
@@ -136,20 +136,25 @@ class App:
         if any(app is self for *_, app in other._inclusion_paths()):
             raise InvalidRequest("an app cannot include itself")
 
-        mine = self.handlers
-        for name, handler in other.handlers.items():
-            if mine.get(name, handler) is not handler:
-                raise InvalidRequest(f"there is already a handler named {name!r}")
+        _by_name_and_version([*self._every_version().values(), *other._every_version().values()])
         self._included.append(other)
 
     def _add(self, handler: Handler[Any, Any]) -> None:
-        """Register a handler. A name may be used again only by a new definition of the same function."""
-        name, site = handler.name, DefinitionSite.of(handler.fn)
-        if name in self._sites and site.redefines(self._sites[name]):
-            self._note_redefinition(f"handler {name!r}")
-        elif any(name in app._handlers for *_, app in self._inclusion_paths()):
-            raise InvalidRequest(f"there is already a handler named {name!r}")
-        self._handlers[name], self._sites[name] = handler, site
+        """Register a handler. A name may be used again by another version, or a new definition of the same function."""
+        key, site = (handler.name, handler.version), DefinitionSite.of(handler.fn)
+        if key in self._sites and site.redefines(self._sites[key]):
+            self._note_redefinition(f"handler {handler.name!r}")
+        else:
+            for *_, app in self._inclusion_paths():
+                for (name, _version), earlier in app._handlers.items():
+                    if name == handler.name:
+                        _refuse_clash(earlier, handler)
+        self._handlers[key], self._sites[key] = handler, site
+
+    def _every_version(self) -> dict[NameAndVersion, Handler[Any, Any]]:
+        return _by_name_and_version(
+            handler for *_, app in self._inclusion_paths() for handler in app._handlers.values()
+        )
 
     def _note_redefinition(self, what: str) -> None:
         if self._workers:
@@ -179,3 +184,21 @@ class App:
         parameters = inspect.signature(lifespan).parameters.values()
         wants_app = any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
         return lifespan(self) if wants_app else lifespan()
+
+
+def _by_name_and_version(handlers: Iterable[Handler[Any, Any]]) -> dict[NameAndVersion, Handler[Any, Any]]:
+    by_name: dict[str, list[Handler[Any, Any]]] = {}
+    for handler in dict.fromkeys(handlers):
+        for earlier in (namesakes := by_name.setdefault(handler.name, [])):
+            _refuse_clash(earlier, handler)
+        namesakes.append(handler)
+    return {(name, each.version): each for name, namesakes in by_name.items() for each in namesakes}
+
+
+def _refuse_clash(earlier: Handler[Any, Any], handler: Handler[Any, Any]) -> None:
+    """Raise `InvalidRequest` unless two handlers with one name are different versions of a workflow."""
+    message = f"there is already a handler named {handler.name!r}"
+    if not (earlier._offer.workflow and handler._offer.workflow):
+        raise InvalidRequest(message)
+    if earlier.version == handler.version:
+        raise InvalidRequest(f"{message} with version {handler.version}; give this workflow another version")

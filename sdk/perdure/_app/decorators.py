@@ -1,7 +1,7 @@
 """`@app.handler` and `@app.workflow`. Their overloads carry a function's input and output types to its callers."""
 
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Literal, TypeVar, Unpack, overload
 
 from perdure._context.context import Context
 from perdure._definitions.handler import Handler
@@ -24,7 +24,7 @@ class HandlerDecorator:
     neither.
 
     - `name` is what stages call the handler. The default is the function's name.
-    - `timeout`, `progress_timeout`, `retry` and `poll` are the defaults for its stages. See `Stage`.
+    - `timeout`, `progress_timeout`, `retry`, `poll` and `queue` are the defaults for its stages. See `Stage`.
     - `slots` is the most attempts of this handler that one worker runs at once.
     """
 
@@ -73,6 +73,8 @@ class WorkflowDecorator:
     A workflow's code is replayed after a crash, so it must do all its I/O through the handlers that it awaits.
 
     - `name` is what stages call the workflow. The default is the function's name.
+    - `version` lets several workflows have one name. A new run takes the highest, and an open run stays on its own.
+    - `on_error="stall"` makes an exception that is not a `Failure` stall the workflow until a fix is deployed.
     - `timeout` limits the whole workflow. When it passes, the code is cancelled and the workflow then fails.
     - `retry` makes a failed workflow go on from the failure, or start afresh if it has compensated.
     - `retired_patches` lists the ids of `workflow.patched` calls that were removed from the code, because their new
@@ -92,6 +94,8 @@ class WorkflowDecorator:
         self,
         *,
         name: str | None = None,
+        version: int = 1,
+        on_error: Literal["fail", "stall"] = "fail",
         retired_patches: Iterable[str] = (),
         **options: Unpack[TimeoutAndRetry],
     ) -> "WorkflowDecorator": ...

@@ -122,6 +122,15 @@ class BaseClient(Connected):
         return [views.worker_view(worker) for worker in workers]
 
     @operation
+    def versions(self) -> CallSequence[list[views.VersionView]]:
+        """Return each version of a workflow that has open runs, or that a worker offers."""
+        found = yield from pages("ListVersions", wire.ListVersionsRequest(), "versions")
+        return [
+            views.VersionView(each.workflow, each.version, each.open_runs, each.workers, each.can_be_deleted)
+            for each in found
+        ]
+
+    @operation
     def server_version(self) -> CallSequence[str]:
         """The server's release, such as "0.1.0"."""
         info: wire.GetServerInfoResponse = yield Call("GetServerInfo", wire.GetServerInfoRequest())

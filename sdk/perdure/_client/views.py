@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -189,6 +189,20 @@ class WorkerView:
     last_seen_at: datetime
     # The worker's SDK and its release, such as "go/0.1.0". Empty for a worker of the first release.
     sdk: str = ""
+    queues: list[str] = field(default_factory=list)
+    # The handlers whose names another service uses for different functions, each with this worker's function.
+    clashes: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class VersionView:
+    """One version of a workflow. It `can_be_deleted` if it has no open run, and no worker would begin one on it."""
+
+    workflow: str
+    version: int
+    open_runs: int
+    workers: int
+    can_be_deleted: bool
 
 
 def run_status(number: int) -> RunStatus:
@@ -277,7 +291,14 @@ def log_entry(entry: log_service_pb2.LogEntry) -> LogEntry:
 
 
 def worker_view(worker: run_service_pb2.WorkerView) -> WorkerView:
-    return WorkerView(worker.id, list(worker.handlers), worker.last_seen_at.ToDatetime(UTC), worker.sdk)
+    return WorkerView(
+        worker.id,
+        list(worker.handlers),
+        worker.last_seen_at.ToDatetime(UTC),
+        worker.sdk,
+        list(worker.queues),
+        dict(worker.clashes),
+    )
 
 
 def _stage_view(stage: run_pb2.StageView) -> StageView:

@@ -16,6 +16,7 @@ from perdure._definitions import signed_urls
 from perdure._definitions.stage import Stage, stage_messages
 from perdure._payloads.codec import PLAIN, codec_for
 from perdure._shared import limits, truncation, validation
+from perdure._shared.queues import OWN_PREFIX
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -39,7 +40,10 @@ class Context:
       has no second effect.
     - `cancellation` is a `CancellationToken`, which fires when the handler should stop.
     - `state` is the value that the app's lifespan yielded.
+    - `worker_queue` is this worker's own queue. A stage with that `queue` runs in this same worker.
     """
+
+    worker_queue = f"{OWN_PREFIX}none"
 
     def __init__(
         self,

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, Generic, TypeVar, Unpack
+from typing import Any, Generic, Literal, TypeVar, Unpack
 
 from perdure._definitions.arguments import names, whole_number
+from perdure._definitions.origin import Origin
 from perdure._definitions.signature import Signature
 from perdure._definitions.stage_options import (
     AttemptOptions,
@@ -55,6 +56,8 @@ class Handler(Generic[Input, Output]):
         name: str | None = None,
         slots: int | None = None,
         retired_patches: Iterable[str] = (),
+        version: int = 1,
+        on_error: Literal["fail", "stall"] = "fail",
         is_workflow: bool = False,
         **options: Unpack[AttemptOptions],
     ) -> None:
@@ -76,16 +79,19 @@ class Handler(Generic[Input, Output]):
 
         self.fn = fn
         self.name: str = fn.__name__ if name is None else name
-        self.slots = slots
+        self.slots, self.version = slots, version
+        self._stalls_on_error = on_error == "stall"
         self.__doc__ = fn.__doc__
 
         try:
             validation.check_name(self.name, "name")
+            _check_workflow_options(version, on_error, is_workflow)
             self._offer = HandlerOffer(
                 name=self.name,
                 workflow=is_workflow,
                 workflow_rules=limits.WORKFLOW_RULES if is_workflow else None,
                 local_steps=is_workflow,
+                version=version if version > 1 else None,
                 **message_fields(options),
             )
             validation.check_attempt_options(self._offer)
@@ -96,6 +102,7 @@ class Handler(Generic[Input, Output]):
             raise InvalidRequest(f"handler {self.name!r}: {error}") from None
 
         self._signature = Signature(fn, self.name)
+        self._origin = Origin(fn)
         self._step_options: StepOptions = {}
         # A cached template of the stage that a workflow creates when it calls this handler. It has no input,
         # and is built at the first such call.
@@ -133,3 +140,14 @@ class Handler(Generic[Input, Output]):
         changed._offer = copy.copy(self._offer)
         changed._offer.workflow &= changed._signature.is_async and not changed._signature.takes_context
         return changed
+
+
+def _check_workflow_options(version: int, on_error: str, is_workflow: bool) -> None:
+    if whole_number(version, "version") < 1:
+        raise InvalidRequest(f"version must be at least 1, not {version}")
+    if on_error not in ("fail", "stall"):
+        raise InvalidRequest(f"on_error must be 'fail' or 'stall', not {on_error!r}")
+    if not is_workflow and (version, on_error) != (1, "fail"):
+        raise InvalidRequest(
+            "version and on_error are options of a workflow; a handler's next attempt runs its new code"
+        )

@@ -32,6 +32,7 @@ class Stage:
     - `continue_on_failure` lets the stages that depend on this one run even if this one fails.
     - `timeout` limits each attempt, and `progress_timeout` limits the time between calls of `ctx.save_progress`.
     - `retry` is a `Retry`, and `poll` is a `Poll`. These two and the timeouts replace the handler's defaults.
+    - `queue` sends the stage only to workers that list that queue. It replaces the handler's default.
     - `priority` orders the stages that wait for a worker. Higher numbers go first.
     - `labels` are strings that views show and that policies can match.
     """
@@ -52,6 +53,8 @@ class Stage:
                 input_hints=packed.hints,
                 **message_fields(options),
             )
+        if isinstance(handler, Handler) and not self._message.queue:
+            self._message.queue = handler._offer.queue
 
     @property
     def input(self) -> Any:

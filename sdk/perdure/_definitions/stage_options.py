@@ -11,8 +11,16 @@ from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar, get_type_hint
 
 from google.protobuf.struct_pb2 import ListValue, Value
 
-from perdure._definitions.arguments import Duration, names, seconds, sendable_labels, whole_number
+from perdure._definitions.arguments import (
+    Duration,
+    names,
+    seconds,
+    sendable_labels,
+    sendable_text,
+    whole_number,
+)
 from perdure._definitions.options import Poll, Retry, poll_message, retry_message
+from perdure._shared import queues
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,6 +42,11 @@ def _name_list(given: str | Iterable[str], keyword: str) -> ListValue:
     return ListValue(values=[Value(string_value=name) for name in names(given, keyword)])
 
 
+def _queue_name(given: str, keyword: str) -> str:
+    queues.check(name := sendable_text(given, keyword))
+    return name
+
+
 class TimeoutAndRetry(TypedDict, total=False):
     """The attempt options that `@app.workflow` takes too."""
 
@@ -46,6 +59,7 @@ class AttemptOptions(TimeoutAndRetry, total=False):
 
     progress_timeout: Annotated[Duration | None, SentAs("progress_timeout_seconds", seconds)]
     poll: Annotated[Poll | None, SentAs("poll", poll_message)]
+    queue: Annotated[str | None, SentAs("queue", _queue_name)]
 
 
 class CommonOptions(TypedDict, total=False):

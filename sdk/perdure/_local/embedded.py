@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, closing
 from typing import Any
 
@@ -27,7 +27,8 @@ class embedded:
     event loop. Runs that are still open at the end of the block go on the next time that `db` is served.
 
     Only this process can call the server, at `client.address`, unless `listen` gives an address for other processes
-    too. If `db` has API keys, `api_key` must be an admin's key. `slots` and `drain_seconds` are as in `Worker`.
+    too. If `db` has API keys, `api_key` must be an admin's key. `queues`, `slots` and `drain_seconds` are as
+    in `Worker`.
 
     `http` opens an HTTP port, such as "127.0.0.1:7421", and `public_url` says where others reach it. Without `listen`,
     that port serves only signed addresses and webhooks.
@@ -45,6 +46,7 @@ class embedded:
         public_url: str | None = None,
         api_key: str | None = None,
         lease_seconds: Duration = 30,
+        queues: str | Iterable[str] = (),
         slots: int = 100,
         drain_seconds: Duration = 30,
     ) -> None:
@@ -62,6 +64,7 @@ class embedded:
         self._public_url = public_url
         self._worker: Worker | None = None
         self._worker_options: dict[str, Any] = {
+            "queues": queues,
             "slots": slots,
             "drain_seconds": drain_seconds,
             **self._access,

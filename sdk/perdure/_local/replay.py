@@ -13,6 +13,7 @@ from google.protobuf import json_format
 from perdure._app.app import App
 from perdure._definitions.entity import EntityDefinition
 from perdure._definitions.entity_state import EntityState
+from perdure._definitions.handler import Handler
 from perdure._payloads.codec import Packed
 from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure._workflow.instance import WorkflowInstance
@@ -38,12 +39,22 @@ def replay(app: App, history: Mapping[str, Any] | str | os.PathLike[str]) -> Non
     # The caller may be running an event loop, and a thread can run only one, so the replay gets its own thread.
     with ThreadPoolExecutor(1) as thread:
         for workflow in workflows:
-            handler = app.handlers.get(workflow.handler)
-            if handler is None or not handler._offer.workflow:
-                raise HistoryMismatch(f"the app has no workflow named {workflow.handler!r}")
+            handler = _version_for(app, workflow)
             if isinstance(handler, EntityDefinition) and workflow.records and not workflow.replay_until:
                 _check_state(handler, workflow)
             thread.submit(_replay, WorkflowInstance(handler, run_id, tick), workflow).result()
+
+
+def _version_for(app: App, history: WorkflowHistory) -> Handler[Any, Any]:
+    name, version = history.handler, history.version or 1
+    highest = app.handlers.get(name)
+    if highest is None or not highest._offer.workflow:
+        raise HistoryMismatch(f"the app has no workflow named {name!r}")
+    if (handler := app._every_version().get((name, version))) is not None:
+        return handler
+    if not history.replay_until:
+        return highest
+    raise HistoryMismatch(f"the app no longer has version {version} of workflow {name!r}")
 
 
 def _check_state(entity: EntityDefinition, history: WorkflowHistory) -> None:

@@ -140,6 +140,7 @@ class ErrorCode(StrEnum):
     LEASE_LOST = "LEASE_LOST"
     HANDLER_FAILED = "HANDLER_FAILED"
     WORKFLOW_STALLED = "WORKFLOW_STALLED"
+    WORKER_GONE = "WORKER_GONE"
 
 
 class Disposition(OpenEnum):

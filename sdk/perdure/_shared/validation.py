@@ -44,6 +44,11 @@ def check_name(name: str, field: str) -> None:
         raise InvalidRequest(f"{field} must not be blank")
 
 
+def check_digest(digest: str, field: str) -> None:
+    if digest and not (len(digest) <= 16 and digest.isascii() and digest.isprintable()):
+        raise InvalidRequest(f"{field} must be at most 16 printable ASCII characters")
+
+
 def check_labels(labels: Mapping[str, str]) -> None:
     check_count(len(labels), limits.LABELS, "labels")
     for key, value in labels.items():

@@ -23,16 +23,19 @@ class ServedHandler:
     @property
     def offer(self) -> wire.HandlerOffer:
         offer = copy.copy(self.handler._offer)
+        offer.function, offer.origin = self.handler._origin.function, self.handler._origin.digest
         offer.input_only = not self.middleware and not self.handler._signature.takes_context
         return offer
 
 
 async def open_app(app: App, stack: AsyncExitStack) -> dict[str, ServedHandler]:
-    """Enter each app's lifespan once, outermost first, and return the handlers by name."""
-    for handler in app.handlers.values():
+    """Enter each app's lifespan once, outermost first, and return the handlers by name, in their highest versions."""
+    highest = app.handlers
+    for handler in app._every_version().values():
+        handler._origin.is_served = True
         # An annotation that can't be used should stop the worker now, not fail a stage later.
         handler._read_annotations()
-    if any(handler._offer.workflow for handler in app.handlers.values()):
+    if any(handler._offer.workflow for handler in highest.values()):
         check_this_python()
 
     states: dict[App, Any] = {}
@@ -46,6 +49,7 @@ async def open_app(app: App, stack: AsyncExitStack) -> dict[str, ServedHandler]:
             stack.enter_context(member._being_served())
 
         middleware = [each for owner in path for each in owner._middleware]
-        for name, handler in member._handlers.items():
-            served.setdefault(name, ServedHandler(handler, middleware, states[member]))
+        for handler in member._handlers.values():
+            if handler is highest[handler.name]:
+                served.setdefault(handler.name, ServedHandler(handler, middleware, states[member]))
     return served

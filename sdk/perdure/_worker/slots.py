@@ -58,6 +58,10 @@ class Slots:
         if cap is not None:
             self._room[offer.name] = cap
 
+    def describe_worker(self, queues: Sequence[str], code_id: str) -> None:
+        self._request.queues.extend(queues)
+        self._request.code_id = code_id
+
     def has_room_for(self, handler: str) -> bool:
         return self._room[handler] > 0
 

@@ -5,13 +5,14 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Self
 
 from perdure._app.app import App
+from perdure._definitions import origin
 from perdure._definitions.arguments import Duration, seconds, whole_number
 from perdure._rpc.transport import Connection
 from perdure._shared import limits, validation
@@ -30,6 +31,7 @@ from perdure._worker.leases.reporter import Reporter
 from perdure._worker.served_app import open_app
 from perdure._worker.slots import Reservation, Slots
 from perdure._worker.thread_pool import ThreadPool
+from perdure._worker.worker_queues import WorkerQueues
 from perdure._worker.workflows.local_runner import LocalRunner
 from perdure._worker.workflows.runner import TurnRunner
 from perdure._worker.workflows.turns import Turns
@@ -49,6 +51,7 @@ class Worker:
     new tasks, gives running handlers `drain_seconds` to finish, and hands the other stages back to the server.
 
     - `address`, `api_key` and `tls` are as in `Client`.
+    - `queues` are the queues whose stages the worker takes, besides those with no queue. `"*"` is every queue.
     - `slots` is the most attempts that run at once.
     - `worker_id` is the name that views show. The default is the host's name and the process id.
     - `cached_workflows` is how many workflows stay in memory between their turns. Any other is replayed.
@@ -64,6 +67,7 @@ class Worker:
         *,
         api_key: str | None = None,
         tls: Tls | None = None,
+        queues: str | Iterable[str] = (),
         slots: int = 100,
         drain_seconds: Duration = 30,
         worker_id: str | None = None,
@@ -81,6 +85,7 @@ class Worker:
         endpoints = Endpoints(address, api_key, tls)
         self._connection = Connection(endpoints)
         self._backup_renewer = BackupRenewer(endpoints, self._connection)
+        self._queues = WorkerQueues(self.id, queues)
         self._slots = Slots(slots, self.id)
         self._turns = Turns(max(whole_number(cached_workflows, "cached_workflows"), 0))
         self._threads = ThreadPool()
@@ -99,7 +104,8 @@ class Worker:
         handlers = self._app.handlers
         if not handlers:
             raise InvalidRequest("the app has no handlers: add one with @app.handler")
-        validation.check_count(len(handlers), limits.HANDLERS_PER_WORKER, "handlers")
+        versions = self._app._every_version()
+        validation.check_count(len(versions), limits.HANDLERS_PER_WORKER, "handlers")
 
         async with AsyncExitStack() as stack:
             served = await open_app(self._app, stack)
@@ -107,11 +113,22 @@ class Worker:
 
         for each in served.values():
             self._slots.offer(each.offer, each.handler.slots)
+        for handler in versions.values():
+            if handler is not handlers[handler.name]:
+                self._slots.offer(handler._offer, None)
+        code_id = origin.digest_of(each._origin.digest for each in versions.values())
+        self._slots.describe_worker(self._queues.listed, code_id)
         self._handler_runner = HandlerRunner(
-            served, self._connection, self._slots, self._threads, self._backup_renewer, self._on_stopped
+            served,
+            self._connection,
+            self._slots,
+            self._threads,
+            self._backup_renewer,
+            self._on_stopped,
+            self._queues.own,
         )
         self._turn_runner = TurnRunner(
-            served,
+            versions,
             self._connection,
             self._turns,
             self._threads,
@@ -122,7 +139,7 @@ class Worker:
 
         self._reporter = Reporter(self._connection, self._slots, self._accept)
         self._local_runner: LocalRunner = LocalRunner(
-            served,
+            {name: each for name, each in served.items() if self._queues.takes(each.offer.queue)},
             self._turns,
             self._slots,
             self._handler_runner.start,

@@ -66,6 +66,8 @@ class Ending:
 
         if not self.is_decided:
             self._decide(main)
+            if self.is_decided and self._stalls_at_bug():
+                return
         if self.is_decided and not self._unawaited.discarded:
             self.is_complete = self._stop_tasks()
             self._unhandled_errors.log_new()
@@ -73,6 +75,23 @@ class Ending:
         if self.is_complete:
             self._complete(main)
         self._refuse_unawaited()
+        if self.is_complete:
+            self._stalls_at_bug()
+
+    def _stalls_at_bug(self) -> bool:
+        """Under `on_error="stall"`, stall if the code has raised something other than a `Failure`, and return True.
+
+        Code that has already compensated for the error fails as usual, since no fix could go on from there.
+        """
+        state, error = self._state, self.error
+        if not state.handler._stalls_on_error or error is None or not self.is_failure or state.was_cancelled:
+            return False
+        if (bug := errors.first_bug(error)) is None or self._compensation.has_compensated(
+            self._compensation.origin_of(error)
+        ):
+            return False
+        state.stall(f"raised {_described(bug)}")
+        return True
 
     def refuse_error_in_replay(self) -> None:
         """Raise `HistoryMismatch` if the code failed during replay. It got further before, so it must have changed."""
@@ -80,13 +99,8 @@ class Ending:
         if error is None or not (self.is_complete and self.is_failure and state.is_replaying):
             return
 
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if "/perdure/_" not in frame.filename
-        ]
-        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise HistoryMismatch(
-            f"workflow {state.handler.name!r} raised in replay, after step {state.recorded_steps}: "
-            f"{type(error).__name__}: {error}{place}"
+            f"workflow {state.handler.name!r} raised in replay, after step {state.recorded_steps}: {_described(error)}"
         ) from error
 
     def _decide(self, main: WorkflowTask) -> None:
@@ -202,6 +216,14 @@ class Ending:
             self.is_decided = self.is_complete = True
             self.error = call.failure()
             self._compensation.origin_of(self.error).entry = call.entry
+
+
+def _described(error: BaseException) -> str:
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if "/perdure/_" not in frame.filename
+    ]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
 
 
 class _BusyScopes:

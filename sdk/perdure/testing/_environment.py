@@ -16,6 +16,7 @@ from perdure._definitions.arguments import Duration, seconds
 from perdure._local.embedded import embedded
 from perdure._shared import validation
 from perdure._shared.enums import CancelReason
+from perdure._shared.queues import EVERY_QUEUE
 from perdure._worker.attempt import Attempt
 from perdure._worker.worker import Worker
 from perdure.testing._overrides import Overrides, with_overrides
@@ -42,7 +43,7 @@ class _OnVirtualTime(embedded):
     writer: VirtualTimeWriter
 
     def __init__(self, app: App, db: str | None, start: float) -> None:
-        super().__init__(app, drain_seconds=0)
+        super().__init__(app, queues=EVERY_QUEUE, drain_seconds=0)
         self._db = db
         self._start = start
 

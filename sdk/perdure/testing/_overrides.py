@@ -15,7 +15,7 @@ def with_overrides(app: App, overrides: Overrides) -> App:
     fakes = {
         handler_name(key): fake.fn if isinstance(fake, Handler) else fake for key, fake in overrides.items()
     }
-    changed = _copy(app, fakes, {})
+    changed = _copy(app, fakes, app.handlers, {})
 
     # If the app has no handler with an override's name, add one. It stands in for another worker's handler.
     for name in fakes.keys() - changed.handlers.keys():
@@ -23,12 +23,19 @@ def with_overrides(app: App, overrides: Overrides) -> App:
     return changed
 
 
-def _copy(app: App, fakes: Mapping[str, Callable[..., Any]], copies: dict[App, App]) -> App:
+def _copy(
+    app: App,
+    fakes: Mapping[str, Callable[..., Any]],
+    highest: Mapping[str, Handler[Any, Any]],
+    copies: dict[App, App],
+) -> App:
     if app not in copies:
         copies[app] = changed = copy.copy(app)
-        changed._included = [_copy(included, fakes, copies) for included in app._included]
+        changed._included = [_copy(included, fakes, highest, copies) for included in app._included]
         changed._handlers = {
-            name: handler._with_function(fakes[name]) if name in fakes else handler
-            for name, handler in app._handlers.items()
+            key: handler._with_function(fakes[handler.name]) if handler.name in fakes else handler
+            for key, handler in app._handlers.items()
+            # A replacement may be a plain handler, which has no versions, so it takes the place of the highest.
+            if handler.name not in fakes or handler.version == highest[handler.name].version
         }
     return copies[app]

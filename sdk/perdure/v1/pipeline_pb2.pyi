@@ -114,7 +114,7 @@ class Debounce(_message.Message):
     def __init__(self, quiet_seconds: _Optional[float] = ..., longest_seconds: _Optional[float] = ..., count: _Optional[int] = ..., keep_all: _Optional[bool] = ...) -> None: ...
 
 class Stage(_message.Message):
-    __slots__ = ("name", "handler", "input_json", "input_hints", "depends_on", "run_if_failed", "continue_on_failure", "timeout_seconds", "progress_timeout_seconds", "retry", "priority", "labels", "event", "poll", "approval", "wait_for_signal", "sleep_seconds", "run_request", "reads")
+    __slots__ = ("name", "handler", "input_json", "input_hints", "depends_on", "run_if_failed", "continue_on_failure", "timeout_seconds", "progress_timeout_seconds", "retry", "priority", "labels", "event", "poll", "approval", "wait_for_signal", "sleep_seconds", "run_request", "reads", "queue", "origin")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +141,8 @@ class Stage(_message.Message):
     SLEEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RUN_REQUEST_FIELD_NUMBER: _ClassVar[int]
     READS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     name: str
     handler: str
     input_json: str
@@ -160,7 +162,9 @@ class Stage(_message.Message):
     sleep_seconds: float
     run_request: _run_request_pb2.RunRequest
     reads: str
-    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., depends_on: _Optional[_Union[_struct_pb2.ListValue, _Mapping]] = ..., run_if_failed: _Optional[bool] = ..., continue_on_failure: _Optional[bool] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[Retry, _Mapping]] = ..., priority: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., event: _Optional[bool] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., approval: _Optional[_Union[Approval, _Mapping]] = ..., wait_for_signal: _Optional[_Union[SignalWait, _Mapping]] = ..., sleep_seconds: _Optional[float] = ..., run_request: _Optional[_Union[_run_request_pb2.RunRequest, _Mapping]] = ..., reads: _Optional[str] = ...) -> None: ...
+    queue: str
+    origin: str
+    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., depends_on: _Optional[_Union[_struct_pb2.ListValue, _Mapping]] = ..., run_if_failed: _Optional[bool] = ..., continue_on_failure: _Optional[bool] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[Retry, _Mapping]] = ..., priority: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., event: _Optional[bool] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., approval: _Optional[_Union[Approval, _Mapping]] = ..., wait_for_signal: _Optional[_Union[SignalWait, _Mapping]] = ..., sleep_seconds: _Optional[float] = ..., run_request: _Optional[_Union[_run_request_pb2.RunRequest, _Mapping]] = ..., reads: _Optional[str] = ..., queue: _Optional[str] = ..., origin: _Optional[str] = ...) -> None: ...
 
 class Approval(_message.Message):
     __slots__ = ("message", "timeout_seconds")

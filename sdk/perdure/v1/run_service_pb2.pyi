@@ -149,7 +149,7 @@ class GetHistoryResponse(_message.Message):
     def __init__(self, pieces: _Optional[_Iterable[_Union[GetHistoryResponse.Piece, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class WorkflowHistory(_message.Message):
-    __slots__ = ("stage", "handler", "status", "replay_until", "patches", "records", "published", "code_failed", "unmatched_names")
+    __slots__ = ("stage", "handler", "status", "replay_until", "patches", "records", "published", "code_failed", "unmatched_names", "version")
     class PatchesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -173,6 +173,7 @@ class WorkflowHistory(_message.Message):
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     CODE_FAILED_FIELD_NUMBER: _ClassVar[int]
     UNMATCHED_NAMES_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     stage: str
     handler: str
     status: _run_pb2.StageStatus
@@ -182,7 +183,8 @@ class WorkflowHistory(_message.Message):
     published: _containers.ScalarMap[str, int]
     code_failed: bool
     unmatched_names: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, stage: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[_run_pb2.StageStatus, str]] = ..., replay_until: _Optional[int] = ..., patches: _Optional[_Mapping[str, int]] = ..., records: _Optional[_Iterable[_Union[_workflow_pb2.HistoryRecord, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., code_failed: _Optional[bool] = ..., unmatched_names: _Optional[_Iterable[int]] = ...) -> None: ...
+    version: int
+    def __init__(self, stage: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[_run_pb2.StageStatus, str]] = ..., replay_until: _Optional[int] = ..., patches: _Optional[_Mapping[str, int]] = ..., records: _Optional[_Iterable[_Union[_workflow_pb2.HistoryRecord, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., code_failed: _Optional[bool] = ..., unmatched_names: _Optional[_Iterable[int]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class ListRunsRequest(_message.Message):
     __slots__ = ("statuses", "name", "labels", "idempotency_key", "page_size", "page_token", "schedule", "id_prefix", "idempotency_key_part", "created_after", "created_before", "failed_handler", "failed_code", "key")
@@ -526,16 +528,55 @@ class ListWorkersResponse(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[_Union[WorkerView, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class WorkerView(_message.Message):
-    __slots__ = ("id", "handlers", "last_seen_at", "sdk")
+    __slots__ = ("id", "handlers", "last_seen_at", "sdk", "queues", "clashes")
+    class ClashesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     HANDLERS_FIELD_NUMBER: _ClassVar[int]
     LAST_SEEN_AT_FIELD_NUMBER: _ClassVar[int]
     SDK_FIELD_NUMBER: _ClassVar[int]
+    QUEUES_FIELD_NUMBER: _ClassVar[int]
+    CLASHES_FIELD_NUMBER: _ClassVar[int]
     id: str
     handlers: _containers.RepeatedScalarFieldContainer[str]
     last_seen_at: _timestamp_pb2.Timestamp
     sdk: str
-    def __init__(self, id: _Optional[str] = ..., handlers: _Optional[_Iterable[str]] = ..., last_seen_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., sdk: _Optional[str] = ...) -> None: ...
+    queues: _containers.RepeatedScalarFieldContainer[str]
+    clashes: _containers.ScalarMap[str, str]
+    def __init__(self, id: _Optional[str] = ..., handlers: _Optional[_Iterable[str]] = ..., last_seen_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., sdk: _Optional[str] = ..., queues: _Optional[_Iterable[str]] = ..., clashes: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class ListVersionsRequest(_message.Message):
+    __slots__ = ("page_token",)
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    page_token: str
+    def __init__(self, page_token: _Optional[str] = ...) -> None: ...
+
+class ListVersionsResponse(_message.Message):
+    __slots__ = ("versions", "next_page_token")
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    versions: _containers.RepeatedCompositeFieldContainer[VersionView]
+    next_page_token: str
+    def __init__(self, versions: _Optional[_Iterable[_Union[VersionView, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class VersionView(_message.Message):
+    __slots__ = ("workflow", "version", "open_runs", "workers", "can_be_deleted")
+    WORKFLOW_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    OPEN_RUNS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    CAN_BE_DELETED_FIELD_NUMBER: _ClassVar[int]
+    workflow: str
+    version: int
+    open_runs: int
+    workers: int
+    can_be_deleted: bool
+    def __init__(self, workflow: _Optional[str] = ..., version: _Optional[int] = ..., open_runs: _Optional[int] = ..., workers: _Optional[int] = ..., can_be_deleted: _Optional[bool] = ...) -> None: ...
 
 class GetServerInfoRequest(_message.Message):
     __slots__ = ()

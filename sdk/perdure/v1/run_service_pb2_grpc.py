@@ -152,6 +152,11 @@ class RunServiceStub:
                 request_serializer=perdure_dot_v1_dot_run__service__pb2.ListWorkersRequest.SerializeToString,
                 response_deserializer=perdure_dot_v1_dot_run__service__pb2.ListWorkersResponse.FromString,
                 _registered_method=True)
+        self.ListVersions = channel.unary_unary(
+                '/perdure.v1.RunService/ListVersions',
+                request_serializer=perdure_dot_v1_dot_run__service__pb2.ListVersionsRequest.SerializeToString,
+                response_deserializer=perdure_dot_v1_dot_run__service__pb2.ListVersionsResponse.FromString,
+                _registered_method=True)
         self.GetServerInfo = channel.unary_unary(
                 '/perdure.v1.RunService/GetServerInfo',
                 request_serializer=perdure_dot_v1_dot_run__service__pb2.GetServerInfoRequest.SerializeToString,
@@ -370,6 +375,13 @@ class RunServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListVersions(self, request, context):
+        """Counts the open runs of each version of each workflow, and says which versions can be deleted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetServerInfo(self, request, context):
         """Returns the server's version. Any key may call it. The first release's server lacks this RPC.
         """
@@ -489,6 +501,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.ListWorkers,
                     request_deserializer=perdure_dot_v1_dot_run__service__pb2.ListWorkersRequest.FromString,
                     response_serializer=perdure_dot_v1_dot_run__service__pb2.ListWorkersResponse.SerializeToString,
+            ),
+            'ListVersions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListVersions,
+                    request_deserializer=perdure_dot_v1_dot_run__service__pb2.ListVersionsRequest.FromString,
+                    response_serializer=perdure_dot_v1_dot_run__service__pb2.ListVersionsResponse.SerializeToString,
             ),
             'GetServerInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetServerInfo,
@@ -1098,6 +1115,33 @@ class RunService:
             '/perdure.v1.RunService/ListWorkers',
             perdure_dot_v1_dot_run__service__pb2.ListWorkersRequest.SerializeToString,
             perdure_dot_v1_dot_run__service__pb2.ListWorkersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListVersions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/perdure.v1.RunService/ListVersions',
+            perdure_dot_v1_dot_run__service__pb2.ListVersionsRequest.SerializeToString,
+            perdure_dot_v1_dot_run__service__pb2.ListVersionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

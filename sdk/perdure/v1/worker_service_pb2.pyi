@@ -25,7 +25,7 @@ VERDICT_FENCED: Verdict
 VERDICT_INVALID: Verdict
 
 class LeaseRequest(_message.Message):
-    __slots__ = ("worker_id", "handlers", "max_tasks", "wait_seconds", "session_id", "shares_contexts", "held_tasks")
+    __slots__ = ("worker_id", "handlers", "max_tasks", "wait_seconds", "session_id", "shares_contexts", "held_tasks", "queues", "code_id")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     HANDLERS_FIELD_NUMBER: _ClassVar[int]
     MAX_TASKS_FIELD_NUMBER: _ClassVar[int]
@@ -33,6 +33,8 @@ class LeaseRequest(_message.Message):
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     SHARES_CONTEXTS_FIELD_NUMBER: _ClassVar[int]
     HELD_TASKS_FIELD_NUMBER: _ClassVar[int]
+    QUEUES_FIELD_NUMBER: _ClassVar[int]
+    CODE_ID_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     handlers: _containers.RepeatedCompositeFieldContainer[HandlerOffer]
     max_tasks: int
@@ -40,10 +42,12 @@ class LeaseRequest(_message.Message):
     session_id: str
     shares_contexts: bool
     held_tasks: int
-    def __init__(self, worker_id: _Optional[str] = ..., handlers: _Optional[_Iterable[_Union[HandlerOffer, _Mapping]]] = ..., max_tasks: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., session_id: _Optional[str] = ..., shares_contexts: _Optional[bool] = ..., held_tasks: _Optional[int] = ...) -> None: ...
+    queues: _containers.RepeatedScalarFieldContainer[str]
+    code_id: str
+    def __init__(self, worker_id: _Optional[str] = ..., handlers: _Optional[_Iterable[_Union[HandlerOffer, _Mapping]]] = ..., max_tasks: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., session_id: _Optional[str] = ..., shares_contexts: _Optional[bool] = ..., held_tasks: _Optional[int] = ..., queues: _Optional[_Iterable[str]] = ..., code_id: _Optional[str] = ...) -> None: ...
 
 class HandlerOffer(_message.Message):
-    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry", "poll", "workflow", "input_only", "workflow_rules", "blocked_by", "local_steps")
+    __slots__ = ("name", "max_tasks", "timeout_seconds", "progress_timeout_seconds", "retry", "poll", "workflow", "input_only", "workflow_rules", "blocked_by", "local_steps", "version", "queue", "function", "origin")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MAX_TASKS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +59,10 @@ class HandlerOffer(_message.Message):
     WORKFLOW_RULES_FIELD_NUMBER: _ClassVar[int]
     BLOCKED_BY_FIELD_NUMBER: _ClassVar[int]
     LOCAL_STEPS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     name: str
     max_tasks: int
     timeout_seconds: float
@@ -66,7 +74,11 @@ class HandlerOffer(_message.Message):
     workflow_rules: int
     blocked_by: str
     local_steps: bool
-    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., poll: _Optional[_Union[_pipeline_pb2.Poll, _Mapping]] = ..., workflow: _Optional[bool] = ..., input_only: _Optional[bool] = ..., workflow_rules: _Optional[int] = ..., blocked_by: _Optional[str] = ..., local_steps: _Optional[bool] = ...) -> None: ...
+    version: int
+    queue: str
+    function: str
+    origin: str
+    def __init__(self, name: _Optional[str] = ..., max_tasks: _Optional[int] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., retry: _Optional[_Union[_pipeline_pb2.Retry, _Mapping]] = ..., poll: _Optional[_Union[_pipeline_pb2.Poll, _Mapping]] = ..., workflow: _Optional[bool] = ..., input_only: _Optional[bool] = ..., workflow_rules: _Optional[int] = ..., blocked_by: _Optional[str] = ..., local_steps: _Optional[bool] = ..., version: _Optional[int] = ..., queue: _Optional[str] = ..., function: _Optional[str] = ..., origin: _Optional[str] = ...) -> None: ...
 
 class LeaseResponse(_message.Message):
     __slots__ = ("tasks",)

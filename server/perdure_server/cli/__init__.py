@@ -46,7 +46,16 @@ cli = typer.Typer(
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Serve": [dev.dev, server.server, worker.worker, histories.replay],
-    "Look": [runs.runs, runs.show, runs.watch, streams.stream, logs.logs, runs.workers, histories.history],
+    "Look": [
+        runs.runs,
+        runs.show,
+        runs.watch,
+        streams.stream,
+        logs.logs,
+        runs.workers,
+        histories.versions,
+        histories.history,
+    ],
     "Start and answer": [
         start.start,
         start.schema,

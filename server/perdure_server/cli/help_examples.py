@@ -19,6 +19,7 @@ _EXAMPLES = {
     "stream": ["stream order-42", "stream order-42 answer", "stream order-42 --json --after 120"],
     "logs": ["logs order-42 --follow", "logs order-42 --stage charge --tail 20", "logs --level warning"],
     "workers": ["workers"],
+    "versions": ["versions"],
     "history": ["history order-42 > order-42.json"],
     "start": [
         "start order.yaml --idempotency-key order-42",

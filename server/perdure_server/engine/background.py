@@ -7,11 +7,12 @@ same commit.
 from collections.abc import Sequence
 from math import inf
 
+from perdure_server.core.model.route import is_plain
 from perdure_server.engine.cluster.notifications import RemoteChanges
 from perdure_server.engine.coordination import early_offers
 from perdure_server.engine.coordination.follow_ups import FollowUps
 from perdure_server.engine.dispatch.dispatcher import Dispatcher
-from perdure_server.engine.dispatch.task_requests import TaskRequest
+from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.policies.enforcement import PolicyEnforcer
 from perdure_server.engine.schedules.scheduler import Scheduler
 from perdure_server.engine.timers import Timers
@@ -92,8 +93,10 @@ class BackgroundWork:
     def note_remote_changes(self, remote: RemoteChanges) -> None:
         """Remember the work that another server has announced."""
         self.dispatcher.note_backlog(remote.queues)
-        for app, limiter, handler in remote.limiters_with_capacity:
-            self._enforcer.note_capacity(app, limiter, [handler])
+        for app, limiter, route in remote.limiters_with_capacity:
+            self._enforcer.note_capacity(app, limiter, [route])
+            if not is_plain(route):
+                self.dispatcher.note_backlog([Queue(app, route)])
 
         self._timers.next_due = min(self._timers.next_due, remote.due)
         self._enforcer.note_due(remote.due)

@@ -73,6 +73,8 @@ class Engine:
         self.locked_pause = _LOCKED_PAUSE
         # Functions that are called with every transaction after its commit, for metrics and notifications.
         self.observers: list[Callable[[Transaction], None]] = []
+        # Gives an application's live workers on this server.
+        self.local_workers: Callable[[str], live_workers.LocalWorkers] = live_workers.none
         self.operations = OperationQueue(database, random)
         self._database = database
         self._random = random
@@ -119,6 +121,11 @@ class Engine:
     @property
     def has_queued_commands(self) -> bool:
         return bool(self._queue)
+
+    @property
+    def apps_with_special_routes(self) -> frozenset[str]:
+        """The applications in which a stage may be waiting on a route that is not plain. Any thread may read this."""
+        return self._background.dispatcher.apps_with_special_routes
 
     @property
     def in_outage(self) -> bool:
@@ -296,9 +303,9 @@ class Engine:
         policies = self._policy_cache.get(connection, now)
         ctx = DecisionContext(now, self._random, self._ids, self.lease_seconds, awake_since, policies)
         timeline, shared = self._health.timeline, self._database.shared
-        return Transaction(
-            connection, self._cache, ctx, timeline, self.bounds, self.operations, shared=shared
-        )
+        txn = Transaction(connection, self._cache, ctx, timeline, self.bounds, self.operations, shared=shared)
+        txn.local_workers = self.local_workers
+        return txn
 
     def _decide(self, txn: Transaction, batch: Batch, with_background: bool) -> None:
         """Do all the work between the transaction's start and its commit."""

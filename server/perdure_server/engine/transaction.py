@@ -24,6 +24,7 @@ from perdure_server.core.coordination.store import EarlierStart, NotYet
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.model.admission import QueueKey
 from perdure_server.core.model.entity import Entity, EntityKey
+from perdure_server.core.model.route import Abilities
 from perdure_server.core.model.run import Run
 from perdure_server.core.payloads import PayloadKey
 from perdure_server.core.schedules.ticking import Schedule
@@ -37,6 +38,7 @@ from perdure_server.engine.run_loader import RunLoader
 from perdure_server.masking.masker import secrets_in
 from perdure_server.store import bulk, tables
 from perdure_server.store.queries import (
+    live_workers,
     masks,
     payload_reads,
     receipt_reads,
@@ -44,6 +46,7 @@ from perdure_server.store.queries import (
     schedules,
     writes,
 )
+from perdure_server.store.queries.live_workers import LocalWorkers
 from perdure_server.store.queries.receipt_reads import Receipt
 from perdure_server.store.queries.schedules import ScheduleKey
 from perdure_server.store.row_format import Row as StoredRow
@@ -102,6 +105,9 @@ class Transaction:
         # The queues that have stages which this transaction changed and did not lease. Other servers are notified of
         # them.
         self.left_queued: set[Queue] = set()
+        # Gives an application's live workers on this server.
+        self.local_workers: Callable[[str], LocalWorkers] = live_workers.none
+        self._workers: dict[str, list[Abilities]] = {}
         self.limiters = LimiterSet(connection, shared=shared)
         self.has_changed_policies = False
         # A command has asked for a cleanup by writing to the database directly.
@@ -131,6 +137,13 @@ class Transaction:
         self._operation_schedules: set[ScheduleKey] = set()
         self._peeked: dict[str, Run] = {}
         self._receipts: dict[tuple[str, str], Receipt] = {}
+
+    def workers(self, app: str) -> list[Abilities]:
+        """Return the abilities of the application's live workers on all servers."""
+        if app not in self._workers:
+            found = live_workers.of_all_servers(self.connection, app, self.local_workers(app), self.ctx.now)
+            self._workers[app] = [each.abilities for each in found]
+        return self._workers[app]
 
     def reset_budget(self) -> None:
         """Start a fresh budget for the next kind of work, so that commands cannot starve timers or dispatch."""

@@ -3,12 +3,15 @@
 The clock moves only when the engine has nothing to do, and then jumps straight to the next timer.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 from math import inf
 from queue import SimpleQueue
 from typing import Any
 
+from sqlalchemy import Connection
+
+from perdure_server.core.model.route import parse
 from perdure_server.engine.engine import Engine
 from perdure_server.engine.writer import Writer
 from perdure_server.store.database import Database
@@ -64,7 +67,7 @@ class VirtualTimeWriter(Writer):
         Return False if the clock can't move.
         """
         with self._database.reading() as connection:
-            if work_reads.has_work_for(connection, self._served):
+            if work_reads.has_work_for(connection, [*self._served, *self._special_routes(connection)]):
                 return False
             timers: list[tuple[Any, ...]] = [
                 *work_reads.timers(connection, 1, []),
@@ -83,3 +86,12 @@ class VirtualTimeWriter(Writer):
         else:
             self._now = max(self._now, due)
         return True
+
+    def _special_routes(self, connection: Connection) -> Iterator[str]:
+        """Yield the routes that are not plain and that a worker serves, or may serve once it has connected."""
+        for app, text in work_reads.special_routes(connection):
+            route, workers = parse(text), self._engine.local_workers(app).workers
+            if any(each.abilities.serves(route) for each in workers) or (
+                not workers and route.handler in self._served
+            ):
+                yield text

@@ -46,6 +46,7 @@ from perdure_server.store.database import STALE_SECONDS
 from perdure_server.store.queries.policies import running_stages
 from perdure_server.views import entities
 from perdure_server.views.fleet import policies, schedules, webhooks, workers_and_keys
+from perdure_server.views.fleet.versions import list_versions
 from perdure_server.views.histories import history_export
 from perdure_server.views.logs import log_lines
 from perdure_server.views.reader import ViewReader
@@ -345,6 +346,7 @@ METHODS: dict[str, Method] = {
     "ExtendRun": Method(OPERATORS, _command(control_commands.Extend)),
     "DeleteRun": Method(OPERATORS, _command(control_commands.Delete)),
     "ListWorkers": Method(VIEWERS, _view(workers_and_keys.list_workers)),
+    "ListVersions": Method(VIEWERS, _view(list_versions)),
     "GetServerInfo": Method(EVERYONE, _get_server_info),
     # EntityService
     "CallEntity": Method(OPERATORS, _call_entity, _has_wait),

@@ -1,4 +1,4 @@
-"""Tracks the workers that are asking this server for tasks. Only the event loop may use it."""
+"""Tracks the workers that are asking this server for tasks. Only the event loop may use it, apart from `local`."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 # period, a busy worker would otherwise drop out of the list between its calls.
 _LEAST_REMEMBER_SECONDS = 5
 # The memory that a registered worker takes, and that each of its handlers takes, besides the bytes of its offers.
-_WORKER_BYTES, _HANDLER_BYTES = 2 * KIB, 600
+_WORKER_BYTES, _HANDLER_BYTES = 2 * KIB, 900
 
 
 @dataclass
@@ -32,6 +32,18 @@ class _RegisteredWorker:
     call: Lease | None
     # The memory reserved for this entry between Lease calls. During a call, it is counted with the call.
     reservation: Reservation | None = None
+
+    def listed(self) -> LiveWorker:
+        offered = self.handler_set
+        return LiveWorker(
+            self.worker_id,
+            offered.handlers,
+            self.last_seen,
+            offered.blocked_by,
+            self.sdk,
+            offered.abilities,
+            offered.functions,
+        )
 
     def release(self) -> None:
         if self.reservation:
@@ -49,6 +61,8 @@ class WorkerRegistry:
         # Set when a worker appears or changes its handlers, and when it is dropped at the end of a Lease call. It
         # is not set when a worker expires.
         self.changed = asyncio.Event()
+        # The applications in which a worker has appeared. Whoever has dealt with one removes it.
+        self.apps_with_newcomers: set[str] = set()
 
     def task_request(self, app: str, request: worker_service_pb2.LeaseRequest) -> TaskRequest:
         worker = self._workers.get(_key(app, request))
@@ -72,10 +86,10 @@ class WorkerRegistry:
             call.app, request.worker_id, caller.version.sdk, call.task_request.handler_set, time.time(), call
         )
         before = self._workers.get(key)
-        if before is None or (before.handler_set.handlers, before.handler_set.blocked_by) != (
-            worker.handler_set.handlers,
-            worker.handler_set.blocked_by,
-        ):
+        if before is None or before.handler_set.abilities != worker.handler_set.abilities:
+            self.changed.set()
+            self.apps_with_newcomers.add(call.app)
+        elif before.handler_set.blocked_by != worker.handler_set.blocked_by:
             self.changed.set()
         if before is not None:
             before.release()
@@ -95,23 +109,23 @@ class WorkerRegistry:
                 self.changed.set()
 
     def local(self, app: str) -> LocalWorkers:
-        return LocalWorkers(self.server, self.by_app().get(app, []))
+        """Any thread may call this."""
+        return LocalWorkers(self.server, [each.listed() for each in self._live() if each.app == app])
 
     def by_app(self) -> dict[str, list[LiveWorker]]:
         self._prune()
         found: dict[str, list[LiveWorker]] = {}
-        for worker in self._workers.values():
-            if worker.handler_set.handlers:
-                found.setdefault(worker.app, []).append(
-                    LiveWorker(
-                        worker.worker_id,
-                        worker.handler_set.handlers,
-                        worker.last_seen,
-                        worker.handler_set.blocked_by,
-                        worker.sdk,
-                    )
-                )
+        for worker in self._live():
+            found.setdefault(worker.app, []).append(worker.listed())
         return found
+
+    def _live(self) -> list[_RegisteredWorker]:
+        since = time.time() - self._remember_seconds
+        return [
+            each
+            for each in self._workers.copy().values()
+            if each.handler_set.handlers and (each.call is not None or each.last_seen > since)
+        ]
 
     def _prune(self) -> None:
         now = time.time()

@@ -120,6 +120,8 @@ def stage_row(run: Run, stage: Stage, is_new: bool, inline: Row = (None, None, N
         int(stage.removed),
         to_json(state, bytes_mode="base64").decode(),
         bytearray(stage.spec if is_new else b""),
+        stage.route,
+        workflow.version if workflow and not stage.status.is_terminal else None,
         current.NUMBER,
         *inline,
     )
@@ -159,8 +161,8 @@ def stage_fields(row: Row) -> current.Fields:
 
     The inline columns are left out, since they are not part of a `Stage`.
     """
-    _, position, _, _, *columns, settled, removed, state_json, spec, number, _, _, _ = row
-    fields = dict(zip(_STAGE_COLUMNS, columns, strict=True), position=position, spec=spec)
+    _, position, _, _, *columns, settled, removed, state_json, spec, route, _, number, _, _, _ = row
+    fields = dict(zip(_STAGE_COLUMNS, columns, strict=True), position=position, spec=spec, route=route)
     fields["settled"], fields["removed"] = bool(settled), bool(removed)
     fields.update(_format(number).stage_fields(from_json(state_json), fields["handler"], spec))
     return fields
@@ -184,6 +186,7 @@ def to_stage(row: Row) -> Stage:
     fields["error"], fields["stop_error"] = _bytes(fields["error"]), _bytes(fields["stop_error"])
     # Interning the handler's name and sharing the empty tuple saves a tenth of a large run's memory.
     fields["handler"], fields["waits_for"] = sys.intern(fields["handler"]), fields["waits_for"] or ()
+    fields["route"] = sys.intern(fields["route"])
     fields["restarted_from"] = fields.get("restarted_from") or ()
 
     if lease := fields["lease"]:
@@ -224,7 +227,7 @@ def refresh_run(run: Run, fresh: Run) -> None:
 
 def refresh_stage(stage: Stage, fresh: Stage) -> None:
     """Give a cached stage the stored fields of a newer copy, and leave its edges as they are."""
-    for name in (*_STAGE_COLUMNS, *current.STAGE, *_STAGE_PARTS, "settled", "removed", "size"):
+    for name in (*_STAGE_COLUMNS, *current.STAGE, *_STAGE_PARTS, "settled", "removed", "route", "size"):
         setattr(stage, name, getattr(fresh, name))
     stage.clear_caches()
 

@@ -19,6 +19,8 @@ Key = Text().with_variant(Text(collation="C"), "postgresql")
 # The index of stages by version covers only positions from this one on, so small runs never write to it.
 FIRST_INDEXED_POSITION = 64
 NEEDS_A_PERSON = "status IN ('STALLED', 'WAITING_FOR_APPROVAL')"
+# The stage waits for a worker, and its route is not plain. See `core/model/route.py`.
+HAS_SPECIAL_ROUTE = "ready_at IS NOT NULL AND route < ' '"
 IS_OPEN_CALL = "call = 'OPEN'"
 
 
@@ -118,13 +120,17 @@ stages = Table(
     _required("removed", Boolean),
     _required("state", Text),
     _fixed("spec", LargeBinary),
+    Column("route", Key, nullable=False, server_default=""),
+    # Set while the stage is an open workflow that has a history.
+    Column("workflow_version", Integer),
     _format(),
     _inline("input"),
     _inline("output"),
     _inline("first_attempt"),
     Index("perdure_stages_by_parent", "run_id", "parent", "position", **_where("parent IS NOT NULL")),
     Index("perdure_stages_due", "due_at", **_where("due_at IS NOT NULL")),
-    Index("perdure_stages_ready", "app", "limiter", "handler", "ready_at", **_where("ready_at IS NOT NULL")),
+    Index("perdure_stages_ready", "app", "limiter", "route", "ready_at", **_where("ready_at IS NOT NULL")),
+    Index("perdure_stages_routed", "app", "route", **_where(HAS_SPECIAL_ROUTE)),
     Index(
         "perdure_stages_by_version", "run_id", "version", **_where(f"position >= {FIRST_INDEXED_POSITION}")
     ),
@@ -135,7 +141,7 @@ stages = Table(
 Index(
     "perdure_stages_queued",
     stages.c.app,
-    stages.c.handler,
+    stages.c.route,
     stages.c.limiter,
     stages.c.priority.desc(),
     stages.c.queued_at,

@@ -8,9 +8,10 @@ import sqlalchemy as sa
 
 from perdure._shared import truncation
 from perdure._shared.errors import NotFound
+from perdure_server.core.model.route import is_plain, parse
 from perdure_server.core.model.run import Run
 from perdure_server.store.errors import HalfWritten
-from perdure_server.store.queries import live_workers, run_reads
+from perdure_server.store.queries import live_workers, run_reads, work_reads
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 
 
@@ -27,18 +28,29 @@ class ViewReader:
 
     @cached_property
     def workers(self) -> list[LiveWorker]:
-        """The application's live workers on all servers.
+        """The application's live workers on all servers."""
+        return live_workers.of_all_servers(self.connection, self.app, self.local, self.now)
 
-        A worker that has just moved to another server is listed by both servers, and is counted once.
-        """
-        others = live_workers.of_others(self.connection, self.app, self.local.server, self.now)
-        by_age = sorted([*self.local.workers, *others], key=lambda worker: worker.last_seen)
-        return list({(worker.worker_id, *worker.handlers): worker for worker in by_age}.values())
+    @cached_property
+    def special_routes(self) -> list[str]:
+        """The routes that are not plain and have a waiting stage."""
+        return [route for _, route in work_reads.special_routes(self.connection, self.app)]
 
     @cached_property
     def served(self) -> frozenset[str]:
-        """The handlers that some worker is offering."""
-        return frozenset(handler for worker in self.workers for handler in worker.handlers)
+        """The plain routes that some worker serves, and those among `special_routes`."""
+        plain = (
+            handler
+            for worker in self.workers
+            for handler in worker.handlers
+            if handler not in worker.abilities.missing_queues
+        )
+        return frozenset([*plain, *filter(self.serves, self.special_routes)])
+
+    def serves(self, route: str) -> bool:
+        if is_plain(route):
+            return route in self.served
+        return any(worker.abilities.serves(parse(route)) for worker in self.workers)
 
     def runs(self, run_ids: Iterable[str]) -> list[Run]:
         """Read runs without their stages or context, leaving out those of other applications.

@@ -1,13 +1,14 @@
 """Helpers for building the replies of views."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from perdure._shared import limits
+from perdure._shared import limits, validation
 
+Entry = TypeVar("Entry")
 Item = TypeVar("Item", bound=Message)
 
 
@@ -30,3 +31,13 @@ def fitting(items: Iterable[Item], room: int = limits.REPLY_BYTES) -> Iterator[I
         if room < 0:
             return
         yield item
+
+
+def page_by_index(
+    entries: Sequence[Entry], view: Callable[[Entry], Item], page_token: str
+) -> tuple[list[Item], str]:
+    """Return the views that fit in one reply, and the token of the next page."""
+    first = validation.page_number(page_token)
+    views = list(fitting(map(view, entries[first:])))
+    following = first + len(views)
+    return views, str(following) if following < len(entries) else ""

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import groupby
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from perdure._shared.enums import AttemptOutcome, DeliveryOutcome, StageStatus, TickOutcome
+from perdure._shared.queues import OWN_PREFIX
 from perdure_server.core.changes import RESETS, Chunk
 from perdure_server.engine.transaction import Transaction
 from perdure_server.views.fleet import schedules, webhooks
-from perdure_server.views.fleet.backlog import Backlog, backlog
+from perdure_server.views.fleet.backlog import Backlog, QueueView, backlog
 from perdure_server.views.fleet.waiting_runs import WaitingRuns, waiting_runs
 from perdure_server.views.reader import ViewReader
 from perdure_server.web.metric_labels import MOST_NAMED, OTHER, NameLabel
@@ -151,6 +153,12 @@ class Metrics:
         return generate_latest(_Gauges(stored)) + counted
 
 
+def _labels_of(queue: QueueView) -> tuple[str, str, int]:
+    """Return the route's handler, queue and version. The workers' own queues are many, so they count as one."""
+    route = queue.parts
+    return route.handler, OWN_PREFIX if route.is_to_one_worker else route.queue, route.version
+
+
 class _Gauges:
     def __init__(self, stored: StoredMetrics) -> None:
         self._stored = stored
@@ -166,9 +174,11 @@ class _Gauges:
 
         named, others = backlog.queues[:MOST_NAMED], backlog.queues[MOST_NAMED:]
         others += [backlog.others] if backlog.others else []
-        for queue in named:
-            depth.add_metric([queue.handler], queue.depth)
-            oldest.add_metric([queue.handler], queue.oldest_seconds)
+        for (handler, name, version), alike in groupby(sorted(named, key=_labels_of), _labels_of):
+            labels = {"handler": handler, "queue": name, "version": str(version or "")}
+            labels, queues = {key: value for key, value in labels.items() if value}, list(alike)
+            depth.add_sample(depth.name, labels, sum(queue.depth for queue in queues))
+            oldest.add_sample(oldest.name, labels, max(queue.oldest_seconds for queue in queues))
         if others:
             depth.add_metric([OTHER], sum(queue.depth for queue in others))
             oldest.add_metric([OTHER], max(queue.oldest_seconds for queue in others))

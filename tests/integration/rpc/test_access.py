@@ -37,6 +37,7 @@ EXPECTED = {
     "ListRuns": (VIEW, "OK"),
     "WaitRun": (VIEW, "NOT_FOUND"),
     "ListWorkers": (VIEW, "OK"),
+    "ListVersions": (VIEW, "OK"),
     "GetServerInfo": (VIEW | WORK, "OK"),
     "GetResult": (OPERATE, "NOT_FOUND"),
     "StartRun": (OPERATE, "OK"),

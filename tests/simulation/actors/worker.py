@@ -21,7 +21,7 @@ _LOCAL_HANDLERS = {"h": LocalHandler(wire.HandlerOffer(name="h"))}
 
 
 @cache
-def _handler_set(with_local_steps, with_coordination):
+def _offers(with_local_steps, with_coordination):
     workflows = [
         workload.WORKFLOWS[name]._offer
         for name in (workload.WORKFLOWS if with_coordination else ["interpret"])
@@ -31,7 +31,7 @@ def _handler_set(with_local_steps, with_coordination):
     ).handlers
     for offer in offers[: len(workflows)]:
         offer.local_steps = with_local_steps
-    return HandlerSet(APP, offers)
+    return offers
 
 
 class Worker:
@@ -46,6 +46,7 @@ class Worker:
         self._capacity = world.random.randint(1, 4)
         self._turns = Turns(world.random.choice([0, 10, 10]), early_seconds=inf)
         self._emitters = {}
+        self._handler_set = None
         self._is_alive = True
         self._is_requesting = self._is_renewing = False
 
@@ -76,13 +77,12 @@ class Worker:
         ).send()
 
     def _asking_for(self, room):
-        offers = _handler_set(
-            "local_steps" in self._world.features, features.coordinates(self._world.features)
-        )
+        offers = _offers("local_steps" in self._world.features, features.coordinates(self._world.features))
         request = wire.LeaseRequest(
-            worker_id=self.name, handlers=offers.messages, max_tasks=room, held_tasks=len(self.attempts)
+            worker_id=self.name, handlers=offers, max_tasks=room, held_tasks=len(self.attempts)
         )
-        return lambda: TaskRequest(APP, request, offers)
+        self._handler_set = self._handler_set or HandlerSet(APP, request)
+        return lambda: TaskRequest(APP, request, self._handler_set)
 
     def _request_tasks(self):
         room = self._capacity - len(self.attempts)

@@ -41,7 +41,9 @@ class HandlerRunner:
         threads: ThreadPool,
         backup_renewer: BackupRenewer,
         on_stopped: Callable[[Attempt], None],
+        worker_queue: str,
     ) -> None:
+        self._worker_queue = worker_queue
         self._loop = asyncio.get_running_loop()
         self._served = served
         self._connection = connection
@@ -99,6 +101,7 @@ class HandlerRunner:
             self._sign_url,
             attempt.context_source,
         )
+        context.worker_queue = self._worker_queue
         bridge = ThreadBridge(attempt, self._threads, self._loop)
 
         try:

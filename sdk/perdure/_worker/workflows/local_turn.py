@@ -23,7 +23,7 @@ _TIMEOUTS = ("timeout_seconds", "progress_timeout_seconds")
 _DEFAULTS = (*_TIMEOUTS, "retry")
 _ASKING_FIELDS = {"consumed", "steps", "published", "unmatched_names"}
 _FIELDS = Stage.DESCRIPTOR.fields_by_name
-_BASIC_FIELDS = {_FIELDS[name] for name in ("name", "handler", "input_json", "input_hints")}
+_BASIC_FIELDS = {_FIELDS[name] for name in ("name", "handler", "input_json", "input_hints", "origin")}
 # The fields that a step's definition may have. Any other option needs the server.
 _PLAIN_FIELDS = _BASIC_FIELDS | {_FIELDS[name] for name in _DEFAULTS}
 

@@ -10,12 +10,14 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import inf
+from typing import Any
 
+from perdure._app.app import NameAndVersion
+from perdure._definitions.handler import Handler
 from perdure._rpc.transport import Connection
 from perdure._util import tracing
 from perdure._worker.attempt import Attempt
 from perdure._worker.leases.task_pages import read_task_page
-from perdure._worker.served_app import ServedHandler
 from perdure._worker.thread_pool import ThreadPool
 from perdure._worker.workflows.turns import Turns
 from perdure.v1 import worker_service_pb2 as wire
@@ -28,14 +30,14 @@ _LONGEST_JOB_SECONDS = 0.01
 class TurnRunner:
     def __init__(
         self,
-        served: Mapping[str, ServedHandler],
+        workflows: Mapping[NameAndVersion, Handler[Any, Any]],
         connection: Connection,
         turns: Turns,
         threads: ThreadPool,
         on_stopped: Callable[[Attempt], None],
         run_locally: Callable[[Attempt, wire.Result], bool],
     ) -> None:
-        self._served = served
+        self._workflows = workflows
         self._connection = connection
         self._turns = turns
         self._threads = threads
@@ -83,7 +85,8 @@ class TurnRunner:
                 job()
 
     def _take_turn(self, attempt: Attempt) -> None:
-        handler, attempt.thread = self._served[attempt.handler].handler, threading.get_ident()
+        handler = self._workflows[attempt.handler, attempt.task.turn.version or 1]
+        attempt.thread = threading.get_ident()
         try:
             with tracing.attempt_span(attempt.task) as span:
                 result = self._turns.take(handler, attempt, partial(self._read_history, attempt))

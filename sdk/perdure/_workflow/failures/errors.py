@@ -32,6 +32,13 @@ def is_step_failure(error: BaseException) -> bool:
     return isinstance(error, Failure) and error._exception_types is not None
 
 
+def first_bug(error: BaseException) -> BaseException | None:
+    """Return the error, or the first one inside it if it is a group, that is not a `Failure`."""
+    if isinstance(error, BaseExceptionGroup):
+        return next((bug for each in error.exceptions if (bug := first_bug(each)) is not None), None)
+    return None if isinstance(error, Failure) else error
+
+
 def continuation(error: BaseException | None) -> ContinueAsNew | None:
     """Return the error if it is a `ContinueAsNew`, or the first one inside it if it is a group. Otherwise None."""
     while isinstance(error, BaseExceptionGroup):

@@ -70,6 +70,9 @@ class StepFactory:
         """Make the step for `handler(input)`. The stage's definition is checked once, and cached on the handler."""
         if handler._step is None:
             message = handler_stage(handler.name, None, **handler._step_options)._message
+            message.queue = message.queue or handler._offer.queue
+            if handler._origin.is_served:
+                message.origin = handler._origin.digest
             check_stage(message, wire.STEP_KIND_HANDLER)
             handler._step = message
 

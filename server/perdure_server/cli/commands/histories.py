@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from perdure import App, Client, Conflict, HistoryMismatch, NotFound, StageStatus
+from perdure import App, Client, Conflict, HistoryMismatch, NotFound, StageStatus, VersionView
 from perdure._local.replay import replay as replay_history
 from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure_server.cli.app_loader import load_app
 from perdure_server.cli.errors import ExitCode
 from perdure_server.cli.key_queue import OPEN
 from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, AppTarget, AsJson, RunName, Timeout
-from perdure_server.cli.render.output import escaped, print_json
+from perdure_server.cli.render.output import escaped, print_json, print_lines, screen_width, table
 from perdure_server.cli.run_lookup import run_to_read
 
 _READ_ATTEMPTS = 5
@@ -28,6 +28,31 @@ def history(
     """Print a run's workflow histories as JSON, with secrets masked."""
     with run_to_read(run_name, address, timeout) as run:
         print_json(run.history())
+
+
+def versions(
+    as_json: AsJson = False, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DEFAULT_TIMEOUT
+) -> None:
+    """Count the open runs of each version of each workflow, and say which versions can be deleted."""
+    with Client(address, timeout=timeout) as client:
+        found = client.versions()
+
+    if as_json:
+        print_json(found)
+    elif found:
+        rows = (
+            [each.workflow, str(each.version), f"{each.open_runs:,}", str(each.workers), _advice(each)]
+            for each in found
+        )
+        print_lines(table(["WORKFLOW", "VERSION", "OPEN RUNS", "WORKERS", "NOTE"], rows, screen_width()))
+    else:
+        typer.echo("No workflow has open runs or a worker.", err=True)
+
+
+def _advice(version: VersionView) -> str:
+    if not version.workers:
+        return "no worker has it, so its runs wait"
+    return "can be deleted" if version.can_be_deleted else ""
 
 
 def replay(

@@ -23,6 +23,7 @@ from perdure_server.cli.options import (
 from perdure_server.cli.outline_reader import OutlineReader
 from perdure_server.cli.render.next_steps import Commands
 from perdure_server.cli.render.output import (
+    escaped,
     print_json,
     print_lines,
     screen_width,
@@ -163,7 +164,14 @@ def workers(
     if as_json:
         print_json(found)
     elif found:
-        rows = ([each.id, each.sdk or "-", ", ".join(each.handlers)] for each in found)
+        rows = (
+            [each.id, each.sdk or "-", ", ".join([*each.handlers, *map("queue: {}".format, each.queues)])]
+            for each in found
+        )
         print_lines(table(["ID", "SDK", "HANDLERS"], rows, screen_width()))
+        if clashes := sorted({name for each in found for name in each.clashes}):
+            typer.echo(
+                escaped(f"Workers have different functions under these names: {', '.join(clashes)}"), err=True
+            )
     else:
         typer.echo("No workers. `perdure worker MODULE:APP` starts one.", err=True)

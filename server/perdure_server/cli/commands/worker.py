@@ -22,6 +22,10 @@ _EXIT_SECONDS = 4.5
 def worker(
     target: AppTarget,
     address: Address = DEFAULT_ADDRESS,
+    queue: Annotated[
+        list[str] | None,
+        typer.Option(envvar="PERDURE_QUEUES", help="Also take the stages of this queue. It can be repeated."),
+    ] = None,
     slots: Annotated[int, typer.Option(envvar="PERDURE_SLOTS", help="How many attempts run at once.")] = 100,
     drain_seconds: Annotated[
         float, typer.Option(envvar="PERDURE_DRAIN_SECONDS", help="How long handlers may go on after SIGTERM.")
@@ -43,6 +47,7 @@ def worker(
     serving = Worker(
         app,
         address,
+        queues=queue or (),
         slots=slots,
         drain_seconds=drain_seconds,
         worker_id=worker_id,

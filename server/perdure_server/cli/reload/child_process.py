@@ -9,6 +9,7 @@ import sys
 import threading
 
 from perdure import PerdureError
+from perdure._shared.queues import EVERY_QUEUE
 from perdure_server.cli.commands.worker import worker
 from perdure_server.cli.render.output import escaped
 
@@ -20,7 +21,7 @@ def main() -> None:
     threading.Thread(target=_die_with_parent, args=[control_pipe], daemon=True).start()
 
     try:
-        worker(target, address, drain_seconds=0)
+        worker(target, address, queue=[EVERY_QUEUE], drain_seconds=0)
     except PerdureError as error:
         sys.exit(f"perdure: {escaped(str(error))}")
 

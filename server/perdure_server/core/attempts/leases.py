@@ -22,7 +22,7 @@ from perdure_server.core.attempts import concurrency_slots, failures, heartbeat_
 from perdure_server.core.attempts.tokens import Token, tag_of
 from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.decision import DecisionContext
-from perdure_server.core.graph import progress, specs, transitions
+from perdure_server.core.graph import progress, routing, specs, transitions
 from perdure_server.core.kinds.handler import HandlerKind
 from perdure_server.core.model.lease import Lease
 from perdure_server.core.model.run import Run
@@ -50,12 +50,20 @@ class Offer(NamedTuple):
     # The newest version of the workflow rules that both the worker and this server know.
     workflow_rules: int = 1
     local_steps: bool = False
+    version: int = 1
+    code_id: str = ""
 
     @classmethod
-    def of(cls, message: HandlerOffer) -> "Offer":
+    def of(cls, message: HandlerOffer, code_id: str = "") -> "Offer":
         rules = min(max(message.workflow_rules, 1), WORKFLOW_RULES)
         return cls(
-            specs.attempt_options(message), message.workflow, message.input_only, rules, message.local_steps
+            specs.attempt_options(message),
+            message.workflow,
+            message.input_only,
+            rules,
+            message.local_steps,
+            message.version or 1,
+            code_id,
         )
 
 
@@ -88,6 +96,9 @@ def _grant(
             history.begin(
                 run, stage, offer.workflow_rules, f"{ctx.random.getrandbits(128):032x}", ctx.now, ctx
             )
+        assert stage.workflow is not None
+        stage.workflow.version = routing.required_version(stage) or offer.version
+        routing.note_turn(stage.workflow, offer.code_id)
         history.refresh_entry_times(run, stage, ctx)
         # A workflow's timeout covers all its turns, so it becomes the stage's deadline.
         if stage.deadline is None and timeout is not None and stage.stop_reason is None:
@@ -269,12 +280,28 @@ def stall(run: Run, stage: Stage, why: str, ctx: DecisionContext, details_json: 
     error = failures.stored(Failure(code=ErrorCode.WORKFLOW_STALLED, message=why, details_json=details_json))
     if stage.lease is not None:
         transitions.record_attempt(run, stage, AttemptOutcome.STALLED, ctx, error)
+        routing.note_misfit(workflow, stage.lease.worker_id)
     stage.lease = None
     failures.set_error(run, stage, error, ctx)
 
     workflow.stalls += 1
     delay = min(2.0 ** min(workflow.stalls - 1, 10), _LONGEST_STALL_SECONDS) * ctx.random.uniform(0.8, 1)
     transitions.move(run, stage, StageStatus.STALLED, ctx, due_at=ctx.now + delay)
+
+
+def offer_again(run: Run, stage: Stage, ctx: DecisionContext, *, to_misfits: bool) -> None:
+    """Make a STALLED or READY stage READY on its first route, which `to_misfits` opens to every worker's code."""
+    if to_misfits and stage.workflow is not None:
+        stage.workflow.misfits = ()
+    transitions.move(run, stage, StageStatus.READY, ctx)
+    progress.advance(run, [stage], ctx)
+
+
+def fail_for_gone_worker(run: Run, stage: Stage, ctx: DecisionContext) -> None:
+    """Fail a READY stage that waits in the own queue of a worker which is gone. A retry could not help it."""
+    message = f"the worker that has the queue {stage.queue!r} has been gone for a lease period"
+    failure = Failure(code=ErrorCode.WORKER_GONE, message=message, retryable=False)
+    progress.fail(run, stage, failures.stored(failure), ctx)
 
 
 def fail(

@@ -1,8 +1,8 @@
 """Serves runs round-robin, so that a run with many ready stages does not delay a run with few.
 
-There are two levels of queue. Workers are served from a *shared queue* for each handler, or for each limiter if a
+There are two levels of queue. Workers are served from a *shared queue* for each route, or for each limiter if a
 policy holds the stage. A stage is in a shared queue while its `queued_at` is set, and is ordered by that time. Each
-run also has a `RunQueue` of its READY stages for each handler, priority and limiter, and only the first of those
+run also has a `RunQueue` of its READY stages for each route, priority and limiter, and only the first of those
 stages is in the shared queue. When that stage leaves, the run's next stage joins at the back.
 """
 
@@ -51,10 +51,19 @@ def leave(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 
 
 def move_to_limiter(run: Run, stage: Stage, limiter: str, ctx: DecisionContext) -> None:
-    """Move a queued stage to a limiter's queue, or back to its handler's queue if `limiter` is empty."""
+    """Move a queued stage to a limiter's queue, or back to its route's queue if `limiter` is empty."""
     queued_at = stage.queued_at or ctx.now
     leave(run, stage, ctx)
     stage.limiter = limiter
+    join(run, stage, queued_at)
+    ctx.touch(run, stage)
+
+
+def move_to_route(run: Run, stage: Stage, route: str, ctx: DecisionContext) -> None:
+    """Move a queued stage to another route's queue, where it keeps its place in time."""
+    queued_at = stage.queued_at or ctx.now
+    leave(run, stage, ctx)
+    stage.route, stage.limiter = route, ""
     join(run, stage, queued_at)
     ctx.touch(run, stage)
 

@@ -178,6 +178,7 @@ def _create(run: Run, new: Planned, parent: Stage | None, ctx: DecisionContext) 
         input_size=hints.size_with(input_json),
         created_at=ctx.now,
         step=new.step,
+        queue=spec.queue,
     )
     stage.size = stage.measure()
     run.stage_bytes += STAGE_BYTES + stage.size

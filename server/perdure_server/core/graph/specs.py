@@ -4,7 +4,7 @@ import sys
 from functools import lru_cache
 from typing import Any
 
-from perdure._shared import limits, validation
+from perdure._shared import limits, queues, validation
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1.worker_service_pb2 import HandlerOffer
@@ -23,6 +23,8 @@ _FOR_HANDLERS = {
     "poll": "poll",
     "event": "event",
     "reads": "reads",
+    "queue": "queue",
+    "origin": "origin",
 }
 
 
@@ -33,7 +35,9 @@ class Spec:
         self.data = data
         message = self.message()
         self.name, self.handler, self.is_event = message.name, sys.intern(message.handler), message.event
-        self.reads = message.reads
+        self.reads, self.queue = message.reads, sys.intern(message.queue)
+        # A queue says where the step is to run, so it overrides the origin.
+        self.origin = "" if self.queue else message.origin
         self.run_if_failed, self.continue_on_failure = message.run_if_failed, message.continue_on_failure
         self.labels = dict(message.labels) if message.labels else _NO_LABELS
         self.options = attempt_options(message)
@@ -103,6 +107,9 @@ def _check(message: pipeline_pb2.Stage, spec: Spec) -> None:
 
     if spec.reads:
         validation.check_name(spec.reads, "reads")
+    if spec.queue:
+        queues.check(spec.queue)
+    validation.check_digest(spec.origin, "origin")
     if spec.labels:
         validation.check_labels(spec.labels)
     if spec.depends_on and not all(value.HasField("string_value") for value in message.depends_on.values):

@@ -8,7 +8,7 @@ from perdure_server.core import hints
 from perdure_server.core.attempts import concurrency_slots, heartbeat_data
 from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.decision import DecisionContext
-from perdure_server.core.graph import fair_queue, state_machine
+from perdure_server.core.graph import fair_queue, routing, state_machine
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload
@@ -34,6 +34,7 @@ def move(
     _set_status(stage, status)
     stage.due_at = due_at
     stage.ready_at, stage.limiter = None, ""
+    stage.route = routing.first_route(stage) if status is StageStatus.READY else ""
     if status is StageStatus.READY and not (run.paused or run.is_waiting):
         stage.ready_at = ctx.now
         fair_queue.join(run, stage, ctx.now)

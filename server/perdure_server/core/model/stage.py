@@ -13,7 +13,7 @@ from perdure_server.core.model.workflow import Step, Workflow
 # About how many bytes of memory a stage takes, and how many more for a history and for each dependency.
 STAGE_BYTES, _WORKFLOW_BYTES, _EDGE_BYTES = 1024, 512, 48
 
-# What the stages in one of a run's queues have in common: a handler, a priority and a limiter's name. See
+# What the stages in one of a run's queues have in common: a route, a priority and a limiter's name. See
 # `graph/fair_queue.py`.
 RunQueueKey = tuple[str, int, str]
 
@@ -68,6 +68,8 @@ class Stage:
     fingerprint: str | None
     # Set only if the stage's parent is a workflow.
     step: Step | None = None
+    # The queue that the definition names, if any.
+    queue: str = ""
 
     # The stage's progress. Only `graph/transitions.py` changes `status`.
 
@@ -111,6 +113,8 @@ class Stage:
     # The stage's time in the queue that workers are served from, or None if it is not in that queue. A READY stage may
     # first have to wait behind other stages of its run. See `graph/fair_queue.py`.
     queued_at: float | None = None
+    # While the stage is READY, the text of its `Route`.
+    route: str = ""
     # The name of the limiter (a policy's concurrency limit, rate limit or breaker) that blocks the stage, if any.
     limiter: str = ""
     # How many leases the stage has had. Not even a rerun lowers this, so an attempt's number is never used twice.
@@ -176,7 +180,7 @@ class Stage:
 
     @property
     def run_queue_key(self) -> RunQueueKey:
-        return (self.handler, self.priority, self.limiter)
+        return (self.route, self.priority, self.limiter)
 
     def definition(self) -> pipeline_pb2.Stage:
         return pipeline_pb2.Stage.FromString(self.spec)

@@ -4,6 +4,7 @@ A history is a list of entries, numbered from 1. The first entry starts the work
 of a step, and at most one cancels the workflow. In a field that stores an entry's number, 0 means no entry.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -69,6 +70,13 @@ class Workflow:
     history_version: int = 0
     # The version of the workflow rules that the history began with. Every replay uses the same version.
     rules: int = 1
+    # The version of the user's workflow that the history belongs to.
+    version: int = 1
+    # The code id of the worker that had the last turn, and the value of `consumed` when that code first had one.
+    code_id: str = ""
+    code_since: int = 0
+    # See `Route.misfits`.
+    misfits: Sequence[str] = ()
     # For each id that the code has passed to `workflow.patched`, the entry on which it first did.
     patches: dict[str, int] = field(default_factory=dict)
     # The number of the run's context snapshot, if the workflow stores its starting context only as the differences from

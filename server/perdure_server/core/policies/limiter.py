@@ -34,7 +34,7 @@ class Limiter:
     due_at: float = HAS_CAPACITY
 
     # The handlers that may have stages in this limiter's queue.
-    held_handlers: list[str] = field(default_factory=list)
+    held_routes: list[str] = field(default_factory=list)
     # The attempts that have a slot, by name. The value says whether the attempt is the breaker's probe.
     leases: dict[str, bool] = field(default_factory=dict)
     # The recent starts, as groups of a time and a count, oldest first. `start_count` is the sum of the counts.
@@ -120,7 +120,7 @@ class Limiter:
 
     def next_check_at(self, policy: Policy | None, now: float) -> float | None:
         """Return when the engine must next check the limiter, or None if its state is no longer worth storing."""
-        if self.capacity(policy, now) and self.held_handlers:
+        if self.capacity(policy, now) and self.held_routes:
             return HAS_CAPACITY
         if policy is None:
             return None
@@ -129,11 +129,9 @@ class Limiter:
         times = [audit_at] if self.leases else []
         times += [max(until, now + _MIN_CHECK_SECONDS) for _, until in self.stopping.values()]
         if policy.rate is not None and self.starts:
-            times.append(self.starts[0 if self.held_handlers else -1][0] + policy.rate.per)
+            times.append(self.starts[0 if self.held_routes else -1][0] + policy.rate.per)
         if policy.breaker is not None and self.failures:
-            times.append(
-                self.cooldown_ends_at(policy) + (0 if self.held_handlers else _FAILURES_KEPT_SECONDS)
-            )
+            times.append(self.cooldown_ends_at(policy) + (0 if self.held_routes else _FAILURES_KEPT_SECONDS))
         return min((time for time in times if time > now), default=None)
 
 

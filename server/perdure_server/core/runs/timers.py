@@ -34,8 +34,7 @@ def wake(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         case StageStatus.RETRY_SCHEDULED if stage.workflow is not None and stage.workflow.restart:
             completion.run_again(run, stage, ctx)
         case StageStatus.RETRY_SCHEDULED | StageStatus.STALLED:
-            transitions.move(run, stage, StageStatus.READY, ctx)
-            progress.advance(run, [stage], ctx)
+            leases.offer_again(run, stage, ctx, to_misfits=stage.status is StageStatus.STALLED)
         case StageStatus.SLEEPING:
             # Either the run's delay has passed, or it is time for the next fetch of a poll.
             progress.begin(run, stage, ctx)

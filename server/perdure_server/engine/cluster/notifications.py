@@ -49,10 +49,9 @@ def of_transaction(txn: Transaction) -> Iterator[Item]:
     for limiter in txn.limiters.taken.values():
         if limiter.due_at == HAS_CAPACITY:
             yield from (
-                (LIMITER_HAS_CAPACITY, limiter.app, limiter.name, handler)
-                for handler in limiter.held_handlers
+                (LIMITER_HAS_CAPACITY, limiter.app, limiter.name, handler) for handler in limiter.held_routes
             )
-        elif limiter.held_handlers:
+        elif limiter.held_routes:
             times.append(limiter.due_at)
     if times:
         yield (DUE, min(times))

@@ -14,6 +14,7 @@ from perdure_server.core.costs import CHUNK_COST, LINE_COST
 from perdure_server.core.model.run import Run
 from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR, digest
 from perdure_server.core.workflows import history_pages, local_steps, local_terms
+from perdure_server.engine.commands import routing_commands
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.dispatch import tasks
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
@@ -170,7 +171,10 @@ class _Result(_AttemptPart):
         # The comparison is false for NaN.
         if (seconds := self.message.busy_seconds) > 0 and stage:
             txn.busy_seconds.append((Queue(self.app, stage.handler), seconds))
+        misfits = stage.workflow.misfits if stage and stage.workflow else ()
         self._is_applied = results.report(run, self.token, self.message, self.digest, txn.ctx)
+        if stage and stage.workflow and stage.workflow.misfits is not misfits:
+            routing_commands.try_other_code(run, stage, txn)
         if self._is_applied and lease and early_turns.has_ended_at_once(run):
             txn.quick_calls[early_turns.queue_key_of(run)] += 1
             txn.early_turns |= early_turns.reported_with(self.message, run, lease)

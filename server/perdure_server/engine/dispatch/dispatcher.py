@@ -15,10 +15,10 @@ from perdure_server.engine.dispatch.durations import Durations
 from perdure_server.engine.dispatch.matching import (
     STAGES_PER_TRANSACTION,
     Matcher,
-    RequestsByQueue,
     as_queued,
 )
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
+from perdure_server.engine.dispatch.waiting_requests import WaitingRequests
 from perdure_server.engine.policies.enforcement import PolicyEnforcer
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries import work_reads
@@ -27,6 +27,7 @@ from perdure_server.store.queries.work_reads import QueuedStage
 # If more than `_FEW_QUEUES` queues need reading, one query first finds which of them have stages. Then up to
 # `_QUEUES_PER_TRANSACTION` of those are read, with one query each.
 _FEW_QUEUES, _QUEUES_PER_TRANSACTION = 3, 16
+_SPARE_SPECIAL_QUEUES = 200
 _MAX_CANDIDATES = 3 * STAGES_PER_TRANSACTION
 
 
@@ -35,8 +36,12 @@ class Dispatcher:
         self._enforcer = enforcer
         self._affinity = Affinity()
         self._durations = Durations()
-        # The waiting task requests of each queue. A queue without any has no entry.
-        self._task_requests: RequestsByQueue = {}
+        self._waiting = WaitingRequests()
+        self._task_requests = self._waiting.by_queue
+        # Once this many queues that are not plain are known, the database is asked which of them have stages.
+        self._most_special = 0
+        # The applications that have such queues. Any thread may read this.
+        self.apps_with_special_routes: frozenset[str] = frozenset()
         # The queues that are known to have no stage in the database, and so need no query.
         self._drained: set[Queue] = set()
         # The queues that have a waiting task request and are not in `_drained`.
@@ -48,28 +53,25 @@ class Dispatcher:
     @property
     def has_work(self) -> bool:
         """Whether there may be a stage for one of the waiting task requests."""
-        return bool(self._backlogged) or not self._enforcer.with_capacity.keys().isdisjoint(
-            self._task_requests.keys()
+        return (
+            bool(self._backlogged)
+            or len(self._waiting.special) >= self._most_special
+            or not self._enforcer.with_capacity.keys().isdisjoint(self._task_requests.keys())
         )
 
     def add(self, task_request: TaskRequest) -> None:
-        for queue in task_request.handler_set.queues:
-            self._task_requests.setdefault(queue, {})[task_request] = None
+        for queue in self._waiting.add(task_request):
             if queue not in self._drained:
                 self._backlogged.add(queue)
 
     def remove(self, task_request: TaskRequest) -> None:
-        for queue in task_request.handler_set.queues:
-            waiting = self._task_requests[queue]
-            del waiting[task_request]
-            if not waiting:
-                del self._task_requests[queue]
-                self._backlogged.discard(queue)
+        self._backlogged.difference_update(self._waiting.remove(task_request))
 
     def invalidate(self) -> None:
         """Forget which queues are empty, so that every queue with a waiting request is read again."""
         self._drained.clear()
         self._backlogged = set(self._task_requests)
+        self._most_special = 0
 
     def dispatch(self, txn: Transaction, from_reports: Sequence[TaskRequest], excluded: list[str]) -> None:
         """Lease stages, and put their tasks in `txn.tasks`.
@@ -82,6 +84,8 @@ class Dispatcher:
         if not (from_reports or txn.ctx.changes.stages or self.has_work):
             return
 
+        if len(self._waiting.special) >= self._most_special:
+            self._find_special_queues(txn)
         for task_request in from_reports:
             self.add(task_request)
         try:
@@ -109,7 +113,9 @@ class Dispatcher:
         """Remember the queues in which the transaction leaves stages, and the workflows that it stalled."""
         for stage, run in txn.ctx.changes.stages.items():
             if stage.queued_at is not None and not stage.limiter:
-                txn.left_queued.add(Queue(run.app, stage.handler))
+                txn.left_queued.add(Queue(run.app, stage.route))
+            elif stage.limiter:
+                self._learn(Queue(run.app, stage.route))
             elif stage.workflow is not None and stage.status is StageStatus.STALLED:
                 self._affinity.note_stall(run.id, stage.position)
         self.note_backlog(txn.left_queued)
@@ -117,9 +123,27 @@ class Dispatcher:
     def note_backlog(self, queues: Iterable[Queue]) -> None:
         """Record that these queues may have stages in the database."""
         for queue in queues:
+            self._learn(queue)
             self._drained.discard(queue)
             if queue in self._task_requests:
                 self._backlogged.add(queue)
+
+    def _learn(self, queue: Queue) -> None:
+        if self._waiting.learn(queue):
+            self.apps_with_special_routes |= {queue.app}
+            if queue in self._task_requests:
+                self._backlogged.add(queue)
+
+    def _find_special_queues(self, txn: Transaction) -> None:
+        """Learn the queues that are not plain and have stages, and forget the others."""
+        found = [Queue(*each) for each in work_reads.special_routes(txn.connection)]
+        forgotten = self._waiting.forget_all_but(found)
+        self._drained -= forgotten
+        self._backlogged -= forgotten
+        self.apps_with_special_routes = frozenset(queue.app for queue in found)
+        for queue in found:
+            self._learn(queue)
+        self._most_special = 2 * len(found) + _SPARE_SPECIAL_QUEUES
 
     def _candidates(
         self, txn: Transaction, excluded: list[str]
@@ -129,6 +153,14 @@ class Dispatcher:
         The stages come from the stored queues, from limiters that have capacity, and from this transaction's own
         changes.
         """
+        own = {
+            as_queued(run, stage): Queue(run.app, stage.route)
+            for stage, run in txn.ctx.changes.stages.items()
+            if stage.queued_at is not None and not stage.limiter
+        }
+        for queue in own.values():
+            self._learn(queue)
+
         candidates: dict[QueuedStage, Queue] = {}
         to_read, exhausted, unread_from = self._choose_queues(txn)
         for queue in to_read:
@@ -145,10 +177,7 @@ class Dispatcher:
             held = self._enforcer.candidates(txn, queue, self._read_limit(queue), excluded)
             candidates.update(dict.fromkeys(held, queue))
 
-        for stage, run in txn.ctx.changes.stages.items():
-            is_queued = stage.queued_at is not None and not stage.limiter
-            if is_queued and (queue := Queue(run.app, stage.handler)) in self._task_requests:
-                candidates[as_queued(run, stage)] = queue
+        candidates |= {queued: queue for queued, queue in own.items() if queue in self._task_requests}
         return candidates, exhausted
 
     def _choose_queues(self, txn: Transaction) -> tuple[list[Queue], set[Queue], tuple[float, float]]:
@@ -176,8 +205,9 @@ class Dispatcher:
 
     def _read_limit(self, queue: Queue) -> int:
         """Return how many stages to read from the queue: as many as its waiting workers can take, within a limit."""
+        handler = queue.handler
         free_slots = (
-            min(task_request.max_tasks, task_request.handler_set.caps.get(queue, task_request.max_tasks))
+            min(task_request.max_tasks, task_request.handler_set.caps.get(handler, task_request.max_tasks))
             for task_request in self._task_requests[queue]
         )
         return min(sum(free_slots), STAGES_PER_TRANSACTION) + self._locked_count

@@ -26,7 +26,7 @@ class Durations:
         mean = self._means.get(queue, _FIRST_MEAN_SECONDS)
         self._means[queue] = mean + (min(seconds, _LONGEST_SECONDS) - mean) * _WEIGHT
 
-    def tasks_together(self, queue: Queue) -> int:
-        """Return how many of the queue's tasks one worker may be given before an idle worker gets any."""
-        mean = self._means.get(queue, _FIRST_MEAN_SECONDS)
+    def tasks_together(self, app: str, handler: str) -> int:
+        """Return how many of the handler's tasks one worker may be given before an idle worker gets any."""
+        mean = self._means.get(Queue(app, handler), _FIRST_MEAN_SECONDS)
         return int(_TOGETHER_SECONDS / max(mean, _TOGETHER_SECONDS / _MOST_TOGETHER))

@@ -10,7 +10,8 @@ from heapq import heappop, heappush, nsmallest
 from itertools import chain, islice
 
 from perdure_server.core.attempts import leases
-from perdure_server.core.graph import fair_queue
+from perdure_server.core.graph import fair_queue, routing, specs
+from perdure_server.core.model.route import parse
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import RunQueueKey, Stage
 from perdure_server.core.policies.rules import Policy
@@ -18,6 +19,7 @@ from perdure_server.engine.dispatch.affinity import Affinity
 from perdure_server.engine.dispatch.durations import Durations
 from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
 from perdure_server.engine.dispatch.tasks import TaskBatch
+from perdure_server.engine.dispatch.waiting_requests import RequestsByQueue
 from perdure_server.engine.policies.enforcement import PolicyEnforcer
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store.queries.work_reads import QueuedStage
@@ -28,9 +30,6 @@ STAGES_PER_TRANSACTION = 1_000
 _LOCKED_TOGETHER = 100
 # A quick task looks for room among this many of the newest task requests.
 _NEWEST_REQUESTS = 32
-
-# The waiting task requests of each queue, as an ordered set. The request that is next in the round-robin comes first.
-RequestsByQueue = dict[Queue, dict[TaskRequest, None]]
 
 
 class Matcher:
@@ -90,24 +89,26 @@ class Matcher:
             # The candidate was read from the database, which does not yet show this transaction's changes. The stage
             # may have left the queue since.
             stage = run.stages.get(queued.position)
-            if stage is None or stage.queued_at is None or stage.limiter != queued.limiter:
+            if (
+                stage is None
+                or stage.queued_at is None
+                or (stage.limiter, stage.route) != (queued.limiter, queue.route)
+            ):
                 return True
-            if leases.back_off_again(run, stage, ctx):
+            if leases.back_off_again(run, stage, ctx) or self._narrows_route(run, stage, task_request):
                 return True
-            if leases.needs_newer_worker(run, stage, task_request.handler_set.offers[queue], ctx):
+            offer = task_request.handler_set.offer_for(stage)
+            if leases.needs_newer_worker(run, stage, offer, ctx):
                 self._affinity.note_turn(run.id, stage.position, task_request.session, 0)
                 self._affinity.note_stall(run.id, stage.position)
                 return True
 
-            run_queue, stage_limiters = (
-                stage.run_queue_key,
-                self._limiters_of(run, stage, task_request, queue),
-            )
+            run_queue, stage_limiters = stage.run_queue_key, self._limiters_of(run, stage, offer)
             if stage_limiters and not self._enforcer.admits(self._txn, run, stage, stage_limiters):
                 if stage.limiter == queued.limiter:
                     self.locked_count += not stage.limiter
                     return False
-            elif not self._lease(run, stage, task_request, queue):
+            elif not self._lease(run, stage, task_request, offer):
                 continue
             elif stage_limiters:
                 self._enforcer.note_lease(self._txn, run, stage, stage_limiters)
@@ -117,28 +118,39 @@ class Matcher:
             return True
         return False
 
-    def _limiters_of(
-        self, run: Run, stage: Stage, task_request: TaskRequest, queue: Queue
-    ) -> Mapping[str, Policy]:
+    def _narrows_route(self, run: Run, stage: Stage, task_request: TaskRequest) -> bool:
+        """If the worker does not fit the stage after all, move the stage to a route without it, and return True."""
+        if stage.workflow is None and stage.step is None:
+            return False
+        origin = specs.read(stage.spec).origin if stage.step else ""
+        route = routing.narrower_route(run, stage, origin, task_request.handler_set.abilities)
+        if route is None or (
+            route.origin
+            and route.version == parse(stage.route).version
+            and routing.has_moved(route, self._txn.workers(run.app))
+        ):
+            return False
+        fair_queue.move_to_route(run, stage, route.text, self._txn.ctx)
+        return True
+
+    def _limiters_of(self, run: Run, stage: Stage, offer: leases.Offer) -> Mapping[str, Policy]:
         """Return the stage's limiters, each with its policy, after trying to lock them."""
         txn = self._txn
         if not txn.ctx.policies:
             return {}
 
-        found = txn.ctx.policies.effective(
-            run, stage, is_workflow=task_request.handler_set.offers[queue].workflow
-        ).limiters
+        found = txn.ctx.policies.effective(run, stage, is_workflow=offer.workflow).limiters
         if untried := [(run.app, name) for name in found if not txn.limiters.has_tried((run.app, name))]:
             txn.limiters.take([*untried, *self._enforcer.limiters_for(txn, self._next_candidates())])
         return found
 
-    def _lease(self, run: Run, stage: Stage, task_request: TaskRequest, queue: Queue) -> bool:
+    def _lease(self, run: Run, stage: Stage, task_request: TaskRequest, offer: leases.Offer) -> bool:
         """Lease the stage to the task request. Return False if the task does not fit in the reply."""
         if (batch := self.batches.get(task_request)) is None:
             batch = self.batches[task_request] = TaskBatch(task_request)
 
         size = batch.size
-        if not batch.try_lease(run, stage, queue, self._txn.ctx):
+        if not batch.try_lease(run, stage, offer, self._txn.ctx):
             return False
 
         self._size += batch.size - size
@@ -174,7 +186,7 @@ class Matcher:
                 return None
 
         # The newest requests are from the workers that were last active, so quick tasks stay with a few of those.
-        if (together := self._durations.tasks_together(queue)) > 1:
+        if (together := self._durations.tasks_together(queue.app, queue.handler)) > 1:
             for task_request in islice(reversed(waiting), _NEWEST_REQUESTS):
                 if self._load(task_request) < together and self._has_free_slot(task_request, queue):
                     return task_request

@@ -3,36 +3,70 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from perdure._shared import limits, truncation, validation
+from perdure._shared import limits, queues, truncation, validation
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import worker_service_pb2 as wire
 from perdure_server.core.attempts.leases import Offer
+from perdure_server.core.graph import routing
+from perdure_server.core.model import route as routes
+from perdure_server.core.model.route import Abilities
+from perdure_server.core.model.stage import Stage
 
 
 class Queue(NamedTuple):
-    """Names a task queue. Each handler of each application has one."""
+    """Names a task queue. Each route of each application has one."""
 
     app: str
-    handler: str
+    route: str
+
+    @property
+    def handler(self) -> str:
+        return routes.parse(self.route).handler
 
 
 class HandlerSet:
     """The handlers that a worker offers. They seldom change, so one instance is reused across the worker's requests."""
 
-    def __init__(self, app: str, handlers: Sequence[wire.HandlerOffer]) -> None:
-        validation.check_count(len(handlers), limits.HANDLERS_PER_WORKER, "handlers")
-        for each in handlers:
-            _check(each)
-
+    def __init__(self, app: str, request: wire.LeaseRequest) -> None:
+        _check_worker(request)
         # Copy the messages, because a reference to any part of a protobuf request keeps the whole request in memory.
-        self.messages = handlers = wire.LeaseRequest(handlers=handlers).handlers
-        self.offers = {Queue(app, each.name): Offer.of(each) for each in handlers}
-        self.handlers = [queue.handler for queue in self.offers]
-        # The most tasks that the worker accepts from each queue, for the handlers that have such a limit.
-        self.caps = {Queue(app, each.name): each.max_tasks for each in handlers if each.HasField("max_tasks")}
-        self.blocked_by = {each.name: each.blocked_by for each in handlers if each.blocked_by}
-        # The queues from which the worker can take a task now.
-        self.queues = [queue for queue in self.offers if self.caps.get(queue) != 0]
+        self._request = wire.LeaseRequest(
+            worker_id=request.worker_id,
+            handlers=request.handlers,
+            queues=request.queues,
+            code_id=request.code_id,
+        )
+        by_version = sorted(self._request.handlers, key=lambda each: each.version or 1)
+        self._offers = {
+            (each.name, each.version or 1): Offer.of(each, request.code_id) for each in by_version
+        }
+        self.handlers = list(dict.fromkeys(each.name for each in request.handlers))
+        newest = {each.name: each for each in by_version}
+        self._offers |= {(name, 0): self._offers[name, each.version or 1] for name, each in newest.items()}
+
+        # The most tasks that the worker accepts of each handler that has such a limit.
+        self.caps = {name: each.max_tasks for name, each in newest.items() if each.HasField("max_tasks")}
+        self.blocked_by = {name: each.blocked_by for name, each in newest.items() if each.blocked_by}
+        self.functions = {name: each.function for name, each in newest.items() if each.function}
+        self.abilities = _abilities(self._request, by_version)
+        # The plain queues from which the worker can take a task now.
+        self.queues = [Queue(app, name) for name in self.handlers if self.can_take(name)]
+
+    def is_in(self, request: wire.LeaseRequest) -> bool:
+        own = self._request
+        return (
+            own.handlers == request.handlers
+            and own.queues == request.queues
+            and (own.worker_id, own.code_id) == (request.worker_id, request.code_id)
+        )
+
+    def can_take(self, route_text: str) -> bool:
+        route = routes.parse(route_text)
+        return self.caps.get(route.handler) != 0 and self.abilities.serves(route)
+
+    def offer_for(self, stage: Stage) -> Offer:
+        """Return the offer of the version that the stage needs, or else of the highest version."""
+        return self._offers[stage.handler, (stage.workflow and routing.required_version(stage)) or 0]
 
 
 class TaskRequest:
@@ -53,8 +87,37 @@ class TaskRequest:
         if self.max_tasks and not request.handlers:
             raise InvalidRequest('handlers is empty: name at least one, as in [{"name": "greet"}]')
 
-        is_known = known is not None and known.messages == request.handlers
-        self.handler_set = known if known is not None and is_known else HandlerSet(app, request.handlers)
+        self.handler_set = known if known is not None and known.is_in(request) else HandlerSet(app, request)
+
+
+def _abilities(request: wire.LeaseRequest, by_version: Sequence[wire.HandlerOffer]) -> Abilities:
+    versions: dict[str, list[int]] = {}
+    for each in by_version:
+        if each.workflow or each.version:
+            versions.setdefault(each.name, []).append(each.version or 1)
+    listed = list(request.queues)
+    return Abilities(
+        origins={each.name: each.origin for each in by_version},
+        queues=listed,
+        missing_queues={
+            each.name: each.queue
+            for each in by_version
+            if each.queue and each.queue not in listed and queues.EVERY_QUEUE not in listed
+        },
+        versions=versions,
+        workflow_tags=[routes.tag_of(name) for name in versions],
+        tags=[request.code_id, routes.tag_of(request.worker_id)],
+    )
+
+
+def _check_worker(request: wire.LeaseRequest) -> None:
+    validation.check_count(len(request.handlers), limits.HANDLERS_PER_WORKER, "handlers")
+    validation.check_count(len(request.queues), queues.PER_WORKER, "queues")
+    validation.check_digest(request.code_id, "code_id")
+    for name in request.queues:
+        queues.check_listed(name)
+    for each in request.handlers:
+        _check(each)
 
 
 def _check(offer: wire.HandlerOffer) -> None:
@@ -63,6 +126,12 @@ def _check(offer: wire.HandlerOffer) -> None:
         if offer.blocked_by:
             validation.check_name(offer.blocked_by, "blocked_by")
         validation.check_attempt_options(offer)
+        validation.check_text(offer.function, "function")
+        validation.check_digest(offer.origin, "origin")
+        if offer.queue:
+            queues.check(offer.queue)
+        if offer.version < 0:
+            raise InvalidRequest("version must be at least 1")
         if offer.max_tasks < 0:
             raise InvalidRequest("max_tasks must be at least 0")
     except InvalidRequest as error:

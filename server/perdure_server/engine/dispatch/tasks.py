@@ -86,11 +86,10 @@ class TaskBatch:
         return len(self._grants)
 
     def has_free_slot(self, queue: Queue) -> bool:
-        return self._free_slots > 0 and self._caps.get(queue, 1) > 0
+        return self._free_slots > 0 and (not self._caps or self._caps.get(queue.handler, 1) > 0)
 
-    def try_lease(self, run: Run, stage: Stage, queue: Queue, ctx: DecisionContext) -> bool:
+    def try_lease(self, run: Run, stage: Stage, offer: leases.Offer, ctx: DecisionContext) -> bool:
         """Lease the stage and return True. If its task would not fit in the reply, close the batch and return False."""
-        offer = self.task_request.handler_set.offers[queue]
         is_turn = offer.workflow or stage.workflow is not None
         with_context = not is_turn and not offer.input_only
         same_context = self._contexts.get(run.id) if with_context else None
@@ -128,8 +127,8 @@ class TaskBatch:
         self._grants.append(_Grant(run, stage, token, page, same_context, terms))
         self.size = size + (page.size if page else 0)
         self._free_slots -= 1
-        if queue in self._caps:
-            self._caps[queue] -= 1
+        if stage.handler in self._caps:
+            self._caps[stage.handler] -= 1
         return True
 
     def payload_keys(self) -> list[PayloadKey]:
@@ -231,6 +230,8 @@ class _Grant:
         turn.entry_count = (workflow.lost_turn or workflow).entry_count
         turn.step_count = len(self.stage.children)
         turn.records.extend(page.records(payloads))
+        if workflow.version > 1:
+            turn.version = workflow.version
         if workflow.patches:
             turn.patches.update(workflow.patches)
         if workflow.unmatched_names:

@@ -128,14 +128,14 @@ class PolicyEnforcer:
         self._uncommitted.audited = txn.limiters.taken.keys() & due
         _audit(txn, [txn.limiters.taken[key] for key in self._uncommitted.audited])
         for limiter in txn.limiters.taken.values():
-            if limiter.held_handlers and limiter.capacity(
+            if limiter.held_routes and limiter.capacity(
                 ctx.policies.of_limiter(limiter.app, limiter.name), ctx.now
             ):
-                self.note_capacity(limiter.app, limiter.name, limiter.held_handlers)
+                self.note_capacity(limiter.app, limiter.name, limiter.held_routes)
 
-    def note_capacity(self, app: str, limiter: str, handlers: Iterable[str]) -> None:
-        for handler in handlers:
-            self.with_capacity.setdefault(Queue(app, handler), {})[limiter] = None
+    def note_capacity(self, app: str, limiter: str, routes: Iterable[str]) -> None:
+        for route in routes:
+            self.with_capacity.setdefault(Queue(app, route), {})[limiter] = None
 
     def candidates(
         self, txn: Transaction, queue: Queue, limit: int, excluded: list[str]
@@ -153,8 +153,8 @@ class PolicyEnforcer:
             limiter = txn.limiters.taken.get((queue.app, name))
             if limiter and (capacity := limiter.capacity(ctx.policies.of_limiter(queue.app, name), ctx.now)):
                 found = work_reads.queued(txn.connection, *queue, name, int(min(capacity, limit)), excluded)
-                if not found and not excluded and queue.handler in limiter.held_handlers:
-                    limiter.held_handlers.remove(queue.handler)
+                if not found and not excluded and queue.route in limiter.held_routes:
+                    limiter.held_routes.remove(queue.route)
                 yield from found
 
     def limiters_for(self, txn: Transaction, candidates: Iterable[QueuedStage]) -> set[LimiterKey]:
@@ -173,7 +173,7 @@ class PolicyEnforcer:
         limiter blocks all of its handler's stages in its present queue.
         """
         taken, ctx = txn.limiters.taken, txn.ctx
-        if stage.limiter and ((run.app, stage.limiter), stage.handler) in self._uncommitted.blocked:
+        if stage.limiter and ((run.app, stage.limiter), stage.route) in self._uncommitted.blocked:
             return False
         if txn.limiters.locked and any((run.app, name) in txn.limiters.locked for name in stage_limiters):
             return False
@@ -191,7 +191,7 @@ class PolicyEnforcer:
         # between the two.
         present = stage_limiters.get(stage.limiter)
         if present is not None and stage_limiters[full[0]].covers(present):
-            self._uncommitted.blocked.add(((run.app, stage.limiter), stage.handler))
+            self._uncommitted.blocked.add(((run.app, stage.limiter), stage.route))
         fair_queue.move_to_limiter(run, stage, full[0], ctx)
         return False
 
@@ -213,17 +213,17 @@ class PolicyEnforcer:
 
         for stage, run in txn.ctx.changes.stages.items():
             limiter = txn.limiters.taken.get((run.app, stage.limiter)) if stage.limiter else None
-            if limiter is not None and stage.handler not in limiter.held_handlers:
-                limiter.held_handlers.append(stage.handler)
+            if limiter is not None and stage.route not in limiter.held_routes:
+                limiter.held_routes.append(stage.route)
 
         now = txn.ctx.now
         for key, limiter in txn.limiters.taken.items():
             due_at = limiter.next_check_at(txn.ctx.policies.of_limiter(*key), now)
             if due_at == HAS_CAPACITY:
                 self._uncommitted.with_capacity[key] = [
-                    each for each in limiter.held_handlers if (key, each) not in self._uncommitted.blocked
+                    each for each in limiter.held_routes if (key, each) not in self._uncommitted.blocked
                 ]
-                if self._uncommitted.with_capacity[key] != limiter.held_handlers:
+                if self._uncommitted.with_capacity[key] != limiter.held_routes:
                     due_at = now + _RECHECK_SECONDS
             if due_at is None and key in self._uncommitted.audited:
                 txn.limiters.to_delete.add(key)
@@ -264,7 +264,7 @@ class PolicyEnforcer:
             txn.connection, self._scan_after or ("", ""), _SCANNED_PER_TRANSACTION
         )
         for limiter in found:
-            self.note_capacity(limiter.app, limiter.name, limiter.held_handlers)
+            self.note_capacity(limiter.app, limiter.name, limiter.held_routes)
         self._scan_after = (found[-1].app, found[-1].name) if len(found) == _SCANNED_PER_TRANSACTION else None
 
     def _due_limiters(self, txn: Transaction) -> list[LimiterKey]:

@@ -38,7 +38,7 @@ WORKFLOW = (
 STEP = (
     "number", "kind", "target", "asked_at", "input_size", "input_replaced", "entry", "entry_at", "given_up_at",
 )  # fmt: skip
-LIMITER = ("held_handlers", "leases", "starts", "start_count", "failures", "failed_at")
+LIMITER = ("held_routes", "leases", "starts", "start_count", "failures", "failed_at")
 
 _OF_HANDLERS = (
     "retry_count",

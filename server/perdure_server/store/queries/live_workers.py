@@ -7,6 +7,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
+from perdure_server.core.model.route import Abilities
 from perdure_server.store import bulk, tables
 
 _column = tables.rosters.c
@@ -22,6 +23,14 @@ class LiveWorker(NamedTuple):
     blocked_by: Mapping[str, str] = {}
     # The worker's SDK and its release, such as "go/0.1.0". Empty if the worker did not say.
     sdk: str = ""
+    # None if a server of the first release has listed the worker.
+    stated_abilities: Abilities | None = None
+    # The name of each handler's function, if the worker said.
+    functions: Mapping[str, str] = {}
+
+    @property
+    def abilities(self) -> Abilities:
+        return self.stated_abilities or Abilities(dict.fromkeys(self.handlers, ""))
 
 
 class LocalWorkers(NamedTuple):
@@ -29,6 +38,10 @@ class LocalWorkers(NamedTuple):
 
     server: str
     workers: Sequence[LiveWorker]
+
+
+def none(_app: str) -> LocalWorkers:
+    return LocalWorkers("", [])
 
 
 def replace(
@@ -49,6 +62,18 @@ def of_others(connection: Connection, app: str, server: str, now: float) -> list
     query = sa.select(_column.workers).where(
         _column.app == app, _column.server != server, _column.expires_at > now
     )
+    listed = [LiveWorker(*each) for text in connection.scalars(query) for each in json.loads(text)]
     return [
-        LiveWorker(*each) for workers_json in connection.scalars(query) for each in json.loads(workers_json)
+        each._replace(stated_abilities=each.stated_abilities and Abilities(*each.stated_abilities))
+        for each in listed
     ]
+
+
+def of_all_servers(connection: Connection, app: str, local: LocalWorkers, now: float) -> list[LiveWorker]:
+    """Return the application's live workers. One that has just moved to another server is counted once."""
+    by_age = sorted(
+        [*local.workers, *of_others(connection, app, local.server, now)], key=lambda each: each.last_seen
+    )
+    return list(
+        {(worker.worker_id, *worker.abilities.queues, *worker.handlers): worker for worker in by_age}.values()
+    )

@@ -73,7 +73,7 @@ def attention(reader: ViewReader, _request: None) -> Attention:
         waiting_stages(reader, WaitingStagesQuery(StageStatus.STALLED, _MOST_SHOWN))
         if waiting.stalled
         else [],
-        [UnservedQueue(queue, _first_queued_run(reader, queue.handler)) for queue in unserved],
+        [UnservedQueue(queue, _first_queued_run(reader, queue.route)) for queue in unserved],
         _failures(reader),
     )
 
@@ -99,9 +99,9 @@ def waiting_stages(reader: ViewReader, page: WaitingStagesQuery) -> list[Waiting
     return listed
 
 
-def _first_queued_run(reader: ViewReader, handler: str) -> str:
+def _first_queued_run(reader: ViewReader, route: str) -> str:
     query = sa.select(_stage.run_id).where(
-        _stage.app == reader.app, _stage.handler == handler, _stage.queued_at.is_not(None)
+        _stage.app == reader.app, _stage.route == route, _stage.queued_at.is_not(None)
     )
     return (
         reader.connection.scalar(

@@ -15,7 +15,7 @@ _stage = tables.stages.c
 
 
 class HeldQueue(NamedTuple):
-    """The READY stages of one handler that wait at one limiter, which is the live state of a policy's limits."""
+    """The READY stages of one route that wait at one limiter, which is the live state of a policy's limits."""
 
     handler: str
     depth: int
@@ -33,20 +33,20 @@ def held_queues(reader: ViewReader, _request: None) -> dict[str, list[HeldQueue]
 
 
 def _queues_of(reader: ViewReader, policy_name: str) -> list[HeldQueue]:
-    query = sa.select(_stage.limiter, _stage.handler, sa.func.count(), sa.func.min(_stage.ready_at))
-    query = query.where(held_by(reader, policy_name)).group_by(_stage.limiter, _stage.handler)
+    query = sa.select(_stage.limiter, _stage.route, sa.func.count(), sa.func.min(_stage.ready_at))
+    query = query.where(held_by(reader, policy_name)).group_by(_stage.limiter, _stage.route)
     deepest = reader.connection.execute(query.order_by(sa.func.count().desc()).limit(_MOST_PER_POLICY)).all()
 
     queues = []
-    for limiter, handler, depth, since in deepest:
+    for limiter, route, depth, since in deepest:
         oldest = sa.select(tables.stages).where(
             _stage.app == reader.app,
             _stage.limiter == limiter,
-            _stage.handler == handler,
+            _stage.route == route,
             _stage.ready_at == since,
         )
         row = reader.connection.execute(oldest.limit(1)).one()
         run, stage = reader.run(row.run_id), row_format.to_stage(row)
         reason = WaitExplainer(reader, run, [stage]).of(stage)
-        queues.append(HeldQueue(handler, depth, since, run.id, stage.position, reason))
+        queues.append(HeldQueue(stage.handler, depth, since, run.id, stage.position, reason))
     return queues

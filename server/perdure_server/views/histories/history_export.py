@@ -112,6 +112,7 @@ def _fragments_of(
     summary = wire.WorkflowHistory(
         stage=masker.text(stage.name) if masker else stage.name,
         handler=stage.handler,
+        version=stage.workflow.version if stage.workflow.version > 1 else None,
         status=f"STAGE_STATUS_{stage.status}",
         code_failed=stage.workflow.failed_at > 0,
         replay_until=stage.workflow.consumed,

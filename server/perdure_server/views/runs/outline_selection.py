@@ -84,7 +84,7 @@ def _of_status(reader: ViewReader, run: Run, count: StatusCount) -> list[_Candid
 
     found = _find(reader, run, count.matches, quota)
     if count.status is StageStatus.READY:
-        return _find(reader, run, count.matches & _stage.handler.not_in(list(reader.served)), quota) + found
+        return _find(reader, run, count.matches & _stage.route.not_in(list(reader.served)), quota) + found
     return found
 
 

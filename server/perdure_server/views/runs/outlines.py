@@ -115,7 +115,7 @@ def _outlines(
 
     for stage in stages:
         is_ready = stage.status is StageStatus.READY
-        unserved = is_ready and stage.handler not in reader.served
+        unserved = is_ready and not reader.serves(stage.route)
         held = is_ready and stage.limiter in full_limiters
         yield wire.StageOutline(
             name=stage.name,

@@ -79,7 +79,7 @@ def _unserved_handlers(reader: ViewReader, run: Run, counts: Counts) -> Sequence
     if StageStatus.READY not in counts:
         return []
     query = sa.select(_column.handler).where(
-        _is_leasable(run, counts), _column.handler.not_in(list(reader.served))
+        _is_leasable(run, counts), _column.route.not_in(list(reader.served))
     )
     return reader.connection.scalars(
         query.distinct().order_by(_column.handler).limit(_MOST_UNSERVED_HANDLERS)

@@ -18,7 +18,7 @@ from perdure_server.core.policies.rules import split_limiter
 from perdure_server.masking.masker import Masker
 from perdure_server.store import bulk, row_format, tables
 from perdure_server.views.reader import ViewReader
-from perdure_server.views.waiting import policy_holds, turns, urgency
+from perdure_server.views.waiting import policy_holds, routes, turns, urgency
 from perdure_server.views.waiting.awaited import Awaited, awaited_by
 from perdure_server.wording import shortened
 
@@ -40,7 +40,7 @@ _AFTER_STOP: dict[StopReason | None, str] = {
 }
 _column = tables.stages.c
 
-_IS_UNSERVED = _column.queued_at.is_not(None) & _column.handler.not_in(sa.bindparam("served", expanding=True))
+_IS_UNSERVED = _column.queued_at.is_not(None) & _column.route.not_in(sa.bindparam("served", expanding=True))
 _WAITS_FOR_A_RUN = (_column.status == StageStatus.SUSPENDED.value) & (_column.handler == "")
 _TIER = sa.case(
     (_IS_UNSERVED, urgency.TIER[urgency.Obstacle.UNSERVED]),
@@ -103,10 +103,11 @@ class WaitExplainer:
                 return self.why_run_waits
             case StageStatus.READY if stage.limiter and (held := self._held(stage.limiter)):
                 return held
-            case StageStatus.READY if stage.handler in self._reader.served:
-                return f"waiting for a free worker that serves handler {stage.handler!r}{self._stuck_handler(stage)}"
+            case StageStatus.READY if self._reader.serves(stage.route):
+                wanted = routes.describe(stage.route)
+                return f"waiting for a free worker that serves {wanted}{self._stuck_handler(stage)}"
             case StageStatus.READY:
-                return f"no worker serves handler {stage.handler!r}"
+                return routes.why_unserved(self._reader, stage.route)
             case StageStatus.RUNNING if lease := stage.lease:
                 return f"running on worker {lease.worker_id!r}, leased until {self.time(lease.expires_at)}"
             case StageStatus.SLEEPING if stage.due_at == self._run.starts_at != stage.deadline:

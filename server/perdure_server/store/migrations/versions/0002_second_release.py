@@ -51,6 +51,7 @@ def upgrade() -> None:
     _add_cleanups()
     _add_policy_changes()
     _split_schedules()
+    _add_routes()
     for table in ("perdure_runs", "perdure_stages", "perdure_limiters"):
         op.add_column(table, sa.Column("format", sa.Integer, nullable=False, server_default="1"))
     for column in ("input", "output", "first_attempt"):
@@ -282,6 +283,30 @@ def _add_entities() -> None:
     op.create_index("perdure_entities_by_state", "perdure_entities", ["state_id"])
     op.create_index(
         "perdure_entities_expiring", "perdure_entities", ["expires_at"], **_where("expires_at IS NOT NULL")
+    )
+
+
+def _add_routes() -> None:
+    stages = "perdure_stages"
+    op.add_column(stages, sa.Column("route", Key, nullable=False, server_default=""))
+    op.add_column(stages, sa.Column("workflow_version", sa.Integer))
+    op.execute(f"UPDATE {stages} SET route = handler WHERE status = 'READY'")
+    op.execute(f"UPDATE {stages} SET workflow_version = 1 WHERE status IN ('SUSPENDED', 'STALLED')")
+
+    op.drop_index("perdure_stages_queued", stages)
+    op.drop_index("perdure_stages_ready", stages)
+    op.create_index(
+        "perdure_stages_queued",
+        stages,
+        ["app", "route", "limiter", sa.text("priority DESC"), "queued_at", "run_id", "position"],
+        **_where("queued_at IS NOT NULL"),
+    )
+    is_ready = "ready_at IS NOT NULL"
+    op.create_index(
+        "perdure_stages_ready", stages, ["app", "limiter", "route", "ready_at"], **_where(is_ready)
+    )
+    op.create_index(
+        "perdure_stages_routed", stages, ["app", "route"], **_where(f"{is_ready} AND route < ' '")
     )
 
 

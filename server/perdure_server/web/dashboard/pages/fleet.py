@@ -6,13 +6,19 @@ from perdure.v1.policy_service_pb2 import ListPoliciesRequest
 from perdure.v1.run_service_pb2 import ListWorkersRequest
 from perdure_server.views.fleet.backlog import backlog
 from perdure_server.views.fleet.held_stages import held_queues
+from perdure_server.views.fleet.versions import of_versioned_workflows
 from perdure_server.views.fleet.waiting_runs import first_of_policies
 from perdure_server.web.dashboard.page_request import PageRequest
 
 
 async def workers(req: PageRequest) -> Response:
     listed = await req.call("ListWorkers", ListWorkersRequest(page_token=req.query.get("after")))
-    return await req.render("workers.html", listed=listed, backlog=await req.view(backlog, None))
+    return await req.render(
+        "workers.html",
+        listed=listed,
+        backlog=await req.view(backlog, None),
+        versions=await req.view(of_versioned_workflows, None),
+    )
 
 
 async def policies(req: PageRequest) -> Response:

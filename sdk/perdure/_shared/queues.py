@@ -1,0 +1,22 @@
+"""The rules for the names of queues, which the SDK and the server share."""
+
+from perdure._shared import truncation, validation
+from perdure._shared.errors import InvalidRequest
+
+# In a worker's list, this stands for every queue that is not a worker's own.
+EVERY_QUEUE = "*"
+OWN_PREFIX = "worker:"
+NAME_BYTES = 100
+PER_WORKER = 100
+
+
+def check(name: str) -> None:
+    """Check the queue of a stage or of a handler."""
+    check_listed(name)
+    if name == EVERY_QUEUE:
+        raise InvalidRequest(f"queue must be one queue's name; only a worker can list {EVERY_QUEUE!r}")
+
+
+def check_listed(name: str) -> None:
+    validation.check_name(name, "queue")
+    validation.check_size(truncation.size_of(name), NAME_BYTES, "queue")
