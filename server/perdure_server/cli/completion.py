@@ -35,5 +35,5 @@ def _completer_of(words: Iterable[str]) -> Callable[[str], list[str]]:
     return complete
 
 
-statuses = _completer_of(status.value for status in RunStatus)
+statuses = _completer_of([*(status.value for status in RunStatus), "OPEN"])
 levels = _completer_of(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"])

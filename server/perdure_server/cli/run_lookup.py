@@ -47,7 +47,11 @@ def client_for_changes(address: str, timeout: float) -> Client:
     """
     with Client(address, timeout=timeout) as probe, suppress(Forbidden):
         probe.workers()
-    return Client(address, timeout=max(timeout, _CHANGE_TIMEOUT_SECONDS))
+    return Client(address, timeout=timeout_for_changes(timeout))
+
+
+def timeout_for_changes(timeout: float) -> float:
+    return max(timeout, _CHANGE_TIMEOUT_SECONDS)
 
 
 def find_run(client: Client, name: str) -> FoundRun:

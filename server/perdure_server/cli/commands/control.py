@@ -7,22 +7,50 @@ import typer
 
 from perdure import RerunPreview, RunCancelled
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, RunName, StageName, Timeout
+from perdure_server.cli import completion
+from perdure_server.cli.bulk.actions import CANCEL, RERUN
+from perdure_server.cli.bulk.flow import act_on_many
+from perdure_server.cli.options import DEFAULT_TIMEOUT, RUN_HELP, Address, RunName, StageName, Timeout
 from perdure_server.cli.pipeline_file import read_stages
 from perdure_server.cli.render.output import escaped, print_json
+from perdure_server.cli.run_filters import RunFilters, with_run_filters
 from perdure_server.cli.run_lookup import run_to_change
 from perdure_server.wording import counted
 
 _NAMES_PREVIEWED = 20
 
+_RunUnlessFiltered = Annotated[
+    str | None, typer.Argument(metavar="RUN", help=RUN_HELP, autocompletion=completion.runs)
+]
+_Yes = Annotated[bool, typer.Option("--yes", "-y", help="With filters: do not ask first.")]
 
+
+def _require_run_or_filters(run_name: str | None, filters: RunFilters, example: str) -> None:
+    if run_name is None and not filters.given():
+        raise typer.BadParameter(f"give a RUN, or filters such as {example}")
+    if run_name is not None and filters.given():
+        raise typer.BadParameter(f"give a RUN or filters ({', '.join(filters.given())}), not both")
+
+
+@with_run_filters
 def cancel(
-    run_name: RunName,
+    filters: RunFilters,
+    run_name: _RunUnlessFiltered = None,
     force: Annotated[bool, typer.Option("--force", help="Do not let workflows compensate.")] = False,
+    yes: _Yes = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="With filters: only count the runs.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="With filters: print JSON.")] = False,
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Cancel a run. What it has already done is not undone."""
+    """Cancel a run, or the open runs that match filters. What a run has already done is not undone."""
+    _require_run_or_filters(run_name, filters, "--status open")
+    if run_name is None:
+        act_on_many(CANCEL, filters, address, timeout, force=force, yes=yes, dry_run=dry_run, as_json=as_json)
+        return
+    if dry_run or as_json:
+        raise typer.BadParameter("--dry-run and --json go with filters, not with a RUN")
+
     with run_to_change(run_name, address, timeout) as run:
         run.cancel(force=force)
         try:
@@ -47,16 +75,19 @@ def resume(run_name: RunName, address: Address = DEFAULT_ADDRESS, timeout: Timeo
     typer.echo(f"Resumed {run.id}.")
 
 
+@with_run_filters
 def rerun(
-    run_name: RunName,
+    filters: RunFilters,
+    run_name: _RunUnlessFiltered = None,
     stage: Annotated[
         str | None, typer.Argument(help="By default, the stages that made the run fail.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Rerun even if a workflow has compensated.")] = False,
+    yes: _Yes = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only print which stages would be reset.")
+        bool, typer.Option("--dry-run", help="Only print which stages would be reset, or count the runs.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="With --dry-run or filters: print JSON.")] = False,
     seen_version: Annotated[
         int | None,
         typer.Option(help="The version that --dry-run printed. Refuse if the stages have changed since."),
@@ -64,7 +95,13 @@ def rerun(
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Reset a stage and the stages that depend on it, and reopen the run."""
+    """Reset a stage and the stages that depend on it, and reopen the run. With filters, rerun many failed runs."""
+    _require_run_or_filters(run_name, filters, "--status failed")
+    if run_name is None:
+        if seen_version is not None:
+            raise typer.BadParameter("--seen-version goes with a RUN, not with filters")
+        act_on_many(RERUN, filters, address, timeout, force=force, yes=yes, dry_run=dry_run, as_json=as_json)
+        return
     if as_json and not dry_run:
         raise typer.BadParameter("--json goes with --dry-run")
 

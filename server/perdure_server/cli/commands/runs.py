@@ -7,19 +7,9 @@ import typer
 from perdure import Client, PerdureError, Run, RunStatus
 from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure._shared.status_codes import NO_SUCH_METHOD
-from perdure_server.cli import completion
 from perdure_server.cli.errors import ExitCode
 from perdure_server.cli.key_queue import waiting_behind
-from perdure_server.cli.options import (
-    DEFAULT_TIMEOUT,
-    Address,
-    AsJson,
-    Labels,
-    RunName,
-    Timeout,
-    parse_labels,
-    parse_past_time,
-)
+from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, AsJson, RunName, Timeout
 from perdure_server.cli.outline_reader import OutlineReader
 from perdure_server.cli.render.next_steps import Commands
 from perdure_server.cli.render.output import (
@@ -31,6 +21,8 @@ from perdure_server.cli.render.output import (
 from perdure_server.cli.render.progress import hint_on_interrupt, watch_until_ended
 from perdure_server.cli.render.run_report import Waiters, report
 from perdure_server.cli.render.run_table import run_table
+from perdure_server.cli.run_filters import RunFilters, with_run_filters
+from perdure_server.cli.run_listing import matching_runs
 from perdure_server.cli.run_lookup import find_run
 
 _STAGES_SHOWN = 60
@@ -41,20 +33,9 @@ _EXIT_OF_STATUS = {
 }
 
 
+@with_run_filters
 def runs(
-    status: Annotated[
-        list[str] | None,
-        typer.Option(help="Only with this status. Can be repeated.", autocompletion=completion.statuses),
-    ] = None,
-    name: Annotated[str | None, typer.Option(help="Only runs of this pipeline or entity.")] = None,
-    key: Annotated[str | None, typer.Option(help="Only runs with this key.")] = None,
-    labels: Labels = None,
-    schedule: Annotated[str | None, typer.Option(help="Only runs that this schedule started.")] = None,
-    since: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="Only runs started since, as in 1h or 2030-01-02T03:04."),
-    ] = None,
-    until: Annotated[str | None, typer.Option(metavar="TIME", help="Only runs started before.")] = None,
+    filters: RunFilters,
     limit: Annotated[int, typer.Option(min=1, help="The most runs to list.")] = 50,
     as_json: AsJson = False,
     address: Address = DEFAULT_ADDRESS,
@@ -62,22 +43,13 @@ def runs(
 ) -> None:
     """List runs, newest first, with the reason that each is waiting or has failed."""
     with Client(address, timeout=timeout) as client:
-        found = client.runs(
-            status=status,
-            name=name,
-            key=key,
-            labels=parse_labels(labels),
-            schedule=schedule,
-            created_after=parse_past_time(since, "--since"),
-            created_before=parse_past_time(until, "--until"),
-            limit=limit + 1,
-        )
+        found = list(matching_runs(client, filters.request(), limit + 1))
 
     if as_json:
         print_json(found[:limit])
     elif found:
         print_lines(run_table(found[:limit], screen_width()))
-    elif any([status, name, key, labels, schedule, since, until]):
+    elif filters.given():
         typer.echo("No runs match.", err=True)
     else:
         typer.echo("No runs. `perdure start FILE` starts one.", err=True)

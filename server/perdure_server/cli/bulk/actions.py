@@ -1,0 +1,51 @@
+"""What can be done to many runs, and which runs each action is for."""
+
+from typing import Any, NamedTuple
+
+import typer
+
+from perdure import RunStatus
+from perdure.v1 import run_service_pb2 as wire
+from perdure_server.cli.key_queue import OPEN
+from perdure_server.cli.run_filters import RunFilters
+
+
+class Action(NamedTuple):
+    verb: str
+    past_tense: str
+    method: str
+    request_type: Any
+    applies_to: list[RunStatus]
+    # The statuses that are selected if the filters name none.
+    by_default: list[RunStatus]
+
+    def selection(self, filters: RunFilters) -> wire.ListRunsRequest:
+        """Return the request for the runs to act on, or refuse filters that can't be what the user meant."""
+        for flag, value in filters.given().items():
+            # An unset shell variable gives an empty value, which the server would take to mean every run.
+            if value == "":
+                raise typer.BadParameter(f"{flag} is empty")
+
+        statuses = filters.statuses() or self.by_default
+        if unfit := [status for status in statuses if status not in self.applies_to]:
+            raise typer.BadParameter(
+                f"with filters, {self.verb} is for runs that are {' or '.join(self.applies_to)}, not {unfit[0]}"
+            )
+
+        request = filters.request()
+        if (request.HasField("failed_handler") or request.failed_code) and RunStatus.FAILED not in statuses:
+            raise typer.BadParameter(f"the --failed filters match no run that is {' or '.join(statuses)}")
+        del request.statuses[:]
+        request.MergeFrom(wire.ListRunsRequest(statuses=[f"RUN_STATUS_{status}" for status in statuses]))
+        return request
+
+
+CANCEL = Action("cancel", "Cancelled", "CancelRun", wire.CancelRunRequest, OPEN, OPEN)
+RERUN = Action(
+    "rerun",
+    "Reran",
+    "RerunStage",
+    wire.RerunStageRequest,
+    [RunStatus.FAILED, RunStatus.CANCELLED],
+    [RunStatus.FAILED],
+)
