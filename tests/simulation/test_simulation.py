@@ -48,8 +48,11 @@ REQUIRED_EVENTS = [
     "predictions discarded",
     "lost turns counted as a step's attempt",
 ]
-# One seed in eight has streams, so only the longer batches are sure to have these.
-STREAM_EVENTS = [
+# Few seeds have streams or routes, so only the longer batches are sure to have these.
+RARER_EVENTS = [
+    "stages leased from a queue",
+    "later turns on version 1",
+    "later turns on version 2",
     "chunks passed from their commit",
     "streams reset",
     "streams of retried stages",
@@ -92,7 +95,7 @@ def plain_seeds(first, count):
     [
         pytest.param(range(50), REQUIRED_EVENTS, id="quick"),
         *(
-            pytest.param(plain_seeds(first, 125), STREAM_EVENTS, id=f"from {first}", marks=pytest.mark.slow)
+            pytest.param(plain_seeds(first, 125), RARER_EVENTS, id=f"from {first}", marks=pytest.mark.slow)
             for first in range(50, 550, 125)
         ),
         pytest.param(SEEDS_OF_COORDINATION, COORDINATION_EVENTS, id="coordination", marks=pytest.mark.slow),

@@ -20,6 +20,8 @@ HANDLERS = ["h", "flaky"]
 WORKFLOWS = {"interpret": programs.interpret, **coordination.HANDLERS}
 # How many chunks a handler emits, in a seed with streams.
 CHUNKS = 6
+# In a seed with routes, these are the queues and the versions of "interpret" that each worker has, by its number.
+QUEUES, VERSIONS = [["a"], ["b"], ["*"]], [[1], [2], [1, 2]]
 POLICY_NAMES = ["overall", "tenants", "handler", "rate", "breaker"]
 
 _FAILURE_CHANCES = {"h": 0.1, "flaky": 0.55}
@@ -33,7 +35,7 @@ def pipeline(name, random, features):
     """Return a random pipeline, and how many signals its run needs in order to end."""
     made = Pipeline(name=name, labels={"tenant": random.choice("xy")}, priority=random.choice([0, 0, 1]))
     loses_data = "restores" in features or "failovers" in features
-    if random.random() < (0.45 if loses_data or "local_steps" in features else 0.3):
+    if random.random() < (0.45 if loses_data or {"local_steps", "routes"} & {*features} else 0.3):
         program = _shortened(programs.random_program(random, random.choice([1, 1, 1, 2])))
         if "local_steps" in features:
             before, after = (["chain", label, random.randint(1, 4)] for label in ("before", "after"))
@@ -46,6 +48,8 @@ def pipeline(name, random, features):
     fans_out = random.random() < 0.5
     for number in range(random.randint(1, 4)):
         made.stages.append(_stage(f"s{number}", random, features))
+        if "routes" in features and made.stages[-1].handler:
+            made.stages[-1].queue = random.choice(["", "a", "b"])
         if fans_out and number < 3:
             made.stages[-1].depends_on.SetInParent()
     if "padding" in features and random.random() < 0.3:

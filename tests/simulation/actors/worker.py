@@ -21,7 +21,7 @@ _LOCAL_HANDLERS = {"h": LocalHandler(wire.HandlerOffer(name="h"))}
 
 
 @cache
-def _offers(with_local_steps, with_coordination):
+def _offers(with_local_steps, with_coordination, versions):
     workflows = [
         workload.WORKFLOWS[name]._offer
         for name in (workload.WORKFLOWS if with_coordination else ["interpret"])
@@ -31,6 +31,11 @@ def _offers(with_local_steps, with_coordination):
     ).handlers
     for offer in offers[: len(workflows)]:
         offer.local_steps = with_local_steps
+    if versions:
+        for version in versions:
+            offers.append(offers[0])
+            offers[-1].version = version
+        del offers[0]
     return offers
 
 
@@ -47,6 +52,9 @@ class Worker:
         self._turns = Turns(world.random.choice([0, 10, 10]), early_seconds=inf)
         self._emitters = {}
         self._handler_set = None
+        number, has_routes = int(name.removeprefix("worker")[0]), "routes" in world.features
+        self._queues = workload.QUEUES[number] if has_routes else []
+        self._versions = tuple(workload.VERSIONS[number]) if has_routes else ()
         self._is_alive = True
         self._is_requesting = self._is_renewing = False
 
@@ -77,9 +85,15 @@ class Worker:
         ).send()
 
     def _asking_for(self, room):
-        offers = _offers("local_steps" in self._world.features, features.coordinates(self._world.features))
+        offers = _offers(
+            "local_steps" in self._world.features, features.coordinates(self._world.features), self._versions
+        )
         request = wire.LeaseRequest(
-            worker_id=self.name, handlers=offers, max_tasks=room, held_tasks=len(self.attempts)
+            worker_id=self.name,
+            handlers=offers,
+            queues=self._queues,
+            max_tasks=room,
+            held_tasks=len(self.attempts),
         )
         self._handler_set = self._handler_set or HandlerSet(APP, request)
         return lambda: TaskRequest(APP, request, self._handler_set)
@@ -96,6 +110,8 @@ class Worker:
 
     def _begin(self, tasks):
         for task in tasks:
+            if self._versions:
+                self._check_route(task)
             attempt = self.attempts[task.lease_token] = Attempt(task, lambda _: None)
             if task.HasField("turn"):
                 attempt.received_at = self._world.timeline.now
@@ -112,6 +128,23 @@ class Worker:
             self._is_renewing = True
             self._after(self._world.lease_seconds / 6, self._renew)
         self._request_tasks()
+
+    def _check_route(self, task):
+        stages = self._world.stored.stages.get(task.run_id, {}).values()
+        for queue in {each.queue for each in stages if each.name == task.stage} - {""}:
+            require(
+                {queue, "*"} & {*self._queues}, "a worker got a stage of another queue:", self.name, queue
+            )
+            self._world.tally["stages leased from a queue"] += 1
+        if task.handler == "interpret":
+            version = task.turn.version or 1
+            require(version in self._versions, "a worker got a version that it lacks:", self.name, version)
+            if task.turn.replay_until:
+                first = self._world.checks.versions.setdefault(
+                    (task.run_id, task.stage, task.turn.execution), version
+                )
+                require(first == version, "a workflow changed its version:", task.run_id, task.stage)
+                self._world.tally[f"later turns on version {version}"] += 1
 
     def _work(self, attempt):
         result = workload.result(attempt.task, self._random)

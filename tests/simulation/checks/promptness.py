@@ -47,7 +47,7 @@ def check(world, clock):
             require(not is_late, "a caller still waits for a run that has ended:", command.watched_run)
 
     _check_coordination(world, waiting, clock)
-    has_idle_worker = any(isinstance(command, Lease) for command in waiting)
+    idle_workers = [command.task_request.handler_set for command in waiting if isinstance(command, Lease)]
     for run in stored.open_runs():
         is_quiet = world.checks.changed_at[run.id] < now - _SLACK_SECONDS
         for stage in stored.stages[run.id].values():
@@ -57,10 +57,14 @@ def check(world, clock):
                 require(
                     (stage.due_at or inf) > clock - _SLACK_SECONDS, "a timer is overdue:", run.id, stage.name
                 )
-            if has_idle_worker and is_quiet and stage.queued_at is not None:
+            if (
+                is_quiet
+                and stage.queued_at is not None
+                and any(each.can_take(stage.route) for each in idle_workers)
+            ):
                 require(stage.limiter, "a stage is queued while a worker is idle:", run.id, stage.name)
 
-    if has_idle_worker and world.checks.limiters_update_at_once:
+    if idle_workers and world.checks.limiters_update_at_once:
         _check_limiters(world)
     for schedule in stored.schedules.values():
         _check_schedule(world, schedule, clock)

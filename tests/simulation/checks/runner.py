@@ -42,6 +42,8 @@ class Checks:
         self.answers = Answers(world.timeline, world.stored, self._local_steps, world.tally)
         # Each reader's copy of a stream.
         self.streams = []
+        # The version of each history, by its run, its stage and its id.
+        self.versions = {}
 
         self._world = world
         self._outcomes = Outcomes(world.stored)

@@ -4,6 +4,7 @@ import re
 
 from perdure_server.core.kinds.run_request import RunRequestKind
 from perdure_server.core.kinds.signal_wait import SignalWaitKind, taken_by
+from perdure_server.core.model.route import Abilities
 from perdure_server.engine.commands.control_commands import Rerun
 from perdure_server.masking.masker import Masker
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
@@ -13,7 +14,10 @@ from tests.simulation.stored import decision_of
 from tests.simulation.timeline import require
 from tests.simulation.workload import APP, HANDLERS, WORKFLOWS
 
-_WORKER_REGISTRY = LocalWorkers("", [LiveWorker("worker", [*HANDLERS, *WORKFLOWS], 0)])
+_ABILITIES = Abilities(dict.fromkeys([*HANDLERS, *WORKFLOWS], ""), ["*"], versions={"interpret": [1, 2]})
+_WORKER_REGISTRY = LocalWorkers(
+    "", [LiveWorker("worker", [*HANDLERS, *WORKFLOWS], 0, stated_abilities=_ABILITIES)]
+)
 _HANDLER = re.compile(r"\(handler '.+?'\)")
 _PHRASES = {
     "PENDING": "waiting for",
