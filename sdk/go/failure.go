@@ -26,6 +26,10 @@ const (
 	CodePayloadTooLarge     Code = "PAYLOAD_TOO_LARGE"
 )
 
+// CodeWorkerGone ends a stage on a worker's own queue, with no retry, once that worker has been gone for
+// a lease period.
+const CodeWorkerGone Code = "WORKER_GONE"
+
 // These codes are retried if the stage has a [Retry].
 const (
 	CodeHandlerFailed        Code = "HANDLER_FAILED"

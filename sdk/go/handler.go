@@ -41,13 +41,19 @@ func WithPoll(poll Poll) HandlerOption {
 	return func(h *handler) { h.offer.Poll = poll.encode() }
 }
 
+// WithQueue is the queue of the handler's stages that name none. The worker takes those stages only if
+// it lists the queue in [WorkerOptions.Queues].
+func WithQueue(queue string) HandlerOption {
+	return func(h *handler) { h.offer.Queue = queue }
+}
+
 // WithSlots caps how many attempts of the handler one worker runs at once.
 func WithSlots(slots int) HandlerOption {
 	return func(h *handler) { h.slots = slots }
 }
 
-// Handle makes a worker serve a function under a name. It panics if the name is taken, or if the
-// worker has been run.
+// Handle makes a worker serve a function under a name. It panics if the name is taken, if the name of
+// its queue is invalid, or if the worker has been run.
 //
 // The stage's input is decoded into In, and then checked by In's method Validate() error, if it has
 // one. An input that does not fit fails with [CodeValidation] before the function is called. A missing

@@ -116,6 +116,7 @@ func (s *session) leaseRequest(claimed slotCount) *pb.LeaseRequest {
 	request := &pb.LeaseRequest{
 		WorkerId:       s.options.ID,
 		SessionId:      s.id,
+		Queues:         append([]string{s.ownQueue}, s.options.Queues...),
 		MaxTasks:       new(int32(claimed.total)),
 		WaitSeconds:    new(0.0),
 		SharesContexts: true,

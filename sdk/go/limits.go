@@ -24,6 +24,8 @@ const (
 	maxLogLines      = 10_000
 	maxSlots         = 10_000
 	maxBatchResults  = 1_000
+	maxQueues        = 100
+	maxQueueBytes    = 100
 )
 
 // The server accepts requests of up to 32 MiB, but nginx by default accepts only 1 MiB. Batches stay

@@ -27,6 +27,7 @@ const signalTime = 50 * time.Millisecond
 type session struct {
 	id       string
 	options  WorkerOptions
+	ownQueue string
 	handlers map[string]*handler
 	slots    *slots
 
@@ -63,6 +64,7 @@ func serve(serving, drainAllowed context.Context, options WorkerOptions, handler
 	s := &session{
 		id:        rand.Text(),
 		options:   options,
+		ownQueue:  newOwnQueue(options.ID),
 		handlers:  handlers,
 		slots:     newSlots(options.Slots, handlers),
 		service:   pb.NewWorkerServiceClient(channel),

@@ -35,6 +35,9 @@ type Stage struct {
 	Retry *Retry
 	Poll  *Poll
 
+	// Queue sends the stage only to workers that list that queue. See also [Task.WorkerQueue].
+	Queue string
+
 	// Priority orders ready stages, highest first. Nil means the pipeline's priority.
 	Priority *int32
 	Labels   map[string]string
@@ -133,6 +136,10 @@ func (s Stage) encode() (*pb.Stage, error) {
 		return nil, err
 	}
 
+	if err := checkQueue(s.Queue); err != nil {
+		return nil, Failf(CodeValidation, "%w", err)
+	}
+
 	stage := &pb.Stage{
 		Name:                   s.Name,
 		Handler:                s.Handler,
@@ -143,6 +150,7 @@ func (s Stage) encode() (*pb.Stage, error) {
 		ProgressTimeoutSeconds: optionalSeconds(s.ProgressTimeout),
 		Retry:                  s.Retry.encode(),
 		Poll:                   s.Poll.encode(),
+		Queue:                  s.Queue,
 		Priority:               s.Priority,
 		Labels:                 s.Labels,
 		Event:                  s.Event,

@@ -39,6 +39,10 @@ type Task struct {
 	// Tracestate is the W3C tracestate that goes with Traceparent.
 	Tracestate string
 
+	// WorkerQueue is this worker's own queue. A stage with that Queue runs in this same worker, or fails
+	// with [CodeWorkerGone] if the worker has gone.
+	WorkerQueue string
+
 	// Log stores lines with the attempt, where they can be read while it runs.
 	Log *slog.Logger
 
@@ -66,6 +70,7 @@ func newTask(s *session, a *attempt) *Task {
 		IdempotencyKey: a.task.IdempotencyKey,
 		Traceparent:    a.task.Traceparent,
 		Tracestate:     a.task.Tracestate,
+		WorkerQueue:    s.ownQueue,
 		Log:            slog.New(logHandler{notes: &a.notes}),
 		attempt:        a,
 		session:        s,

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/signal"
 	"strconv"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -20,6 +21,10 @@ type WorkerOptions struct {
 
 	// ID is shown to people, and need not be unique. The default is PERDURE_WORKER_ID, and then HOST:PID.
 	ID string
+
+	// Queues names the queues whose stages the worker takes, besides the stages that have no queue. It
+	// may have [EveryQueue]. The default is PERDURE_QUEUES, which has spaces between the names.
+	Queues []string
 
 	// Slots is the most attempts to run at once. The default is PERDURE_SLOTS, and then 100.
 	Slots int
@@ -50,6 +55,10 @@ func NewWorker(options WorkerOptions) *Worker {
 func (w *Worker) register(h *handler) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+
+	if err := checkQueue(h.offer.Queue); err != nil {
+		panic(fmt.Sprintf("perdure: the handler %q: %v", h.offer.Name, err))
+	}
 
 	switch name := h.offer.Name; {
 	case w.started:
@@ -127,6 +136,15 @@ func (o WorkerOptions) withDefaults() (WorkerOptions, error) {
 	o.Connection = o.Connection.withDefaults()
 	o.ID = cmp.Or(o.ID, os.Getenv("PERDURE_WORKER_ID"), fmt.Sprintf("%s:%d", host, os.Getpid()))
 	o.Logger = cmp.Or(o.Logger, slog.Default())
+
+	if o.Queues == nil {
+		o.Queues = strings.Fields(os.Getenv("PERDURE_QUEUES"))
+	}
+
+	o.Queues = distinctQueues(o.Queues)
+	if err := checkWorkerQueues(o.Queues); err != nil {
+		return o, fmt.Errorf("perdure: %w", err)
+	}
 
 	if o.Slots == 0 {
 		text := cmp.Or(os.Getenv("PERDURE_SLOTS"), "100")

@@ -109,6 +109,7 @@ const handlers = [
   useClient,
   handler({ name: "echo" }, (input) => input),
   handler({ name: "add", input: z.object({ a: integer, b: integer }) }, ({ a, b }) => BigInt(a) + BigInt(b)),
+  handler({ name: "elsewhere", queue: "unlisted" }, (input) => input),
   handler({ name: "large", input: z.int() }, (length) => "x".repeat(length)),
   handler({ name: "unsendable" }, () => Number.NaN),
   handler({ name: "ask", input: z.string() }, (message) => new AwaitApproval(message)),
@@ -180,6 +181,13 @@ const handlers = [
     await ctx.spawn(spawn);
     if (folder) await holdIn(folder, ctx);
     ctx.append(append);
+  }),
+
+  handler({ name: "pin" }, async (_, ctx) => {
+    const queue = ctx.workerQueue;
+    await ctx.spawn({ name: "spawned", handler: "elsewhere", queue });
+    ctx.append({ name: "appended", handler: "elsewhere", queue });
+    return queue;
   }),
 
   handler({ name: "emit", input: z.array(z.array(emitStep)) }, async (attempts, ctx) => {

@@ -65,6 +65,7 @@ export type ErrorCode =
   | "UPSTREAM_ERROR"
   | "UNHANDLED_EXCEPTION"
   | "LEASE_LOST"
+  | "WORKER_GONE"
   | "HANDLER_FAILED"
   | (string & {});
 

@@ -1,5 +1,7 @@
+import { Failure } from "./errors.js";
 import * as wire from "./generated/perdure/v1/pipeline.js";
 import { encode } from "./json.js";
+import { queueProblem } from "./queues.js";
 
 const BACKOFFS = {
   fixed: wire.Backoff.FIXED,
@@ -58,8 +60,10 @@ export interface Stage extends AttemptOptions {
   /** Unique within the run. */
   name: string;
   /** A handler, or the name of one in any language. */
-  handler?: string | { readonly name: string };
+  handler?: string | { readonly name: string; readonly options?: { readonly queue?: string | undefined } };
   input?: unknown;
+  /** Only workers that list this queue get the stage. Default: the handler's queue, if it has one. */
+  queue?: string | undefined;
   /** The stages to wait for. Default: every stage before this one. With `[]`, the stage waits for nothing. */
   dependsOn?: string[] | undefined;
   /** Run this stage once its dependencies have ended, even if they failed. */
@@ -109,12 +113,18 @@ export function attemptOptionsToWire({
   };
 }
 
-/** Converts a stage. Throws a Failure if its input can't be encoded. */
+/** Converts a stage. Throws a Failure if its input can't be encoded, or if its queue's name is invalid. */
 export function stageToWire(stage: Stage): wire.Stage {
+  const queue =
+    stage.queue ?? (typeof stage.handler === "string" ? undefined : stage.handler?.options?.queue);
+  const problem = queueProblem(queue);
+  if (problem) throw new Failure(`stage '${stage.name}': ${problem}`, { code: "VALIDATION_ERROR" });
+
   return wire.Stage.create({
     ...stage,
     ...attemptOptionsToWire(stage),
     handler: handlerName(stage.handler ?? ""),
+    queue: queue ?? "",
     inputJson: stage.input === undefined ? "" : encode(stage.input, `stage '${stage.name}': input`),
     labels: new Map(Object.entries(stage.labels ?? {})),
   });

@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { type TestContext, test } from "node:test";
-import { AttemptCancelled, handler, Worker } from "perdure";
+import { AttemptCancelled, handler, InvalidRequest, Worker } from "perdure";
 import { z } from "zod";
 import { brokenAddress, errorOf, outcomesOf, Program, Server, soon, until } from "./support.js";
 
@@ -32,6 +32,46 @@ test("a handler that blocks the event loop for several lease periods runs once, 
   await run.result(soon);
   assert.deepEqual(await outcomesOf(run, "crunch"), ["SUCCEEDED"]);
   assert.match(warnings.join("\n"), /blocked .* in handler 'crunch'\./);
+});
+
+test("each worker has its own queue, even with the same id", async (t) => {
+  const whose = handler({ name: "whose", queue: "default" }, (_, ctx) => ctx.workerQueue);
+  const ask = async (queue?: string) => {
+    const stages = [{ name: "whose", handler: whose, queue }];
+    return (await server.client.startPipeline<string>({ name: "whose", stages })).result(soon);
+  };
+
+  // The id is cut in the middle of a character.
+  const workerId = `x${"é".repeat(40)}`;
+  server.serve(t, [whose], { workerId, queues: ["first"] });
+  const first = await ask("first");
+
+  // A stage takes the queue of a handler that is given as an object, so a worker that lacks it is passed over.
+  server.serve(t, [handler({ name: "whose" }, () => "no queue")]);
+  assert.equal(await (await server.client.start("whose")).result(soon), "no queue");
+  const asked = await server.client.start(whose, null);
+  server.serve(t, [whose], { workerId, queues: ["*"] });
+  const second = await asked.result(soon);
+
+  assert.notEqual(first, second);
+  for (const queue of [first, second]) {
+    assert.match(queue, /^worker:xé{29}\/[0-9a-f]{12}$/);
+    assert.equal(await ask(queue), queue);
+  }
+});
+
+test("bad queues are refused with a reason", async () => {
+  const listing = (queues: string[]) => () => new Worker({ handlers: [echo], queues });
+  assert.throws(listing([" "]), /not blank/);
+  assert.throws(listing(["é".repeat(51)]), /at most 100 bytes, not 102/);
+  assert.throws(listing(["worker:a"]), /workers' own/);
+  assert.throws(listing(Array.from({ length: 100 }, (_, number) => `${number}`)), /at most 99 names/);
+  assert.throws(() => handler({ name: "any", queue: "*" }, () => {}), /one queue's name/);
+
+  await assert.rejects(
+    server.client.startPipeline({ name: "any", stages: [{ name: "any", handler: echo, queue: "*" }] }),
+    (error) => error instanceof InvalidRequest && /stage 'any': .*one queue's name/.test(error.message),
+  );
 });
 
 test("a handler's slots cap it, and hold up no other", async (t) => {

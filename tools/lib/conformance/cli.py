@@ -18,6 +18,7 @@ from lib.conformance.checks import (
     leases,
     lifetime,
     results,
+    routing,
     run_data,
     streams,
 )
@@ -35,6 +36,7 @@ CHECKS: dict[str, Check] = {
         run_data,
         streams,
         adding_stages,
+        routing,
         keyed_runs,
         leases,
         lifetime,

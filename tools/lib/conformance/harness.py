@@ -13,6 +13,7 @@ from lib.proxy import BreakRule, Proxy
 from perdure import Client, Pipeline, Run
 
 WORKER_ID = "under-test"
+LISTED_QUEUES = ("first", "second")
 SHORT_LEASE = 2
 _LONG_LEASE = 30
 
@@ -97,6 +98,7 @@ class Harness(ExitStack):
         settings = {
             "address": self.proxy.address,
             "worker_id": WORKER_ID,
+            "queues": " ".join(LISTED_QUEUES),
             "slots": 50,
             "drain_seconds": 30,
             **settings,

@@ -137,6 +137,16 @@ def grow(plan: dict[str, Any], ctx: Context) -> None:
     ctx.append(Stage(**each) for each in plan.get("append", []))
 
 
+app.handler(name="elsewhere", queue="unlisted")(echo.fn)
+
+
+@app.handler
+def pin(ctx: Context) -> str:
+    ctx.spawn([Stage("spawned", "elsewhere", queue=ctx.worker_queue)])
+    ctx.append([Stage("appended", "elsewhere", queue=ctx.worker_queue)])
+    return ctx.worker_queue
+
+
 @app.handler
 def emit(attempts: list[list[dict[str, Any]]], ctx: Context) -> None:
     for step in attempts[ctx.attempt - 1]:

@@ -27,6 +27,8 @@ func main() {
 	perdure.Handle(worker, "note", note)
 	perdure.Handle(worker, "grow", grow)
 	perdure.Handle(worker, "emit", emit)
+	perdure.Handle(worker, "pin", pin)
+	perdure.Handle(worker, "elsewhere", echo, perdure.WithQueue("unlisted"))
 	perdure.Handle(worker, "client", useClient)
 
 	perdure.Handle(worker, "hurried", hold,

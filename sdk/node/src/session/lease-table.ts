@@ -44,8 +44,10 @@ export class LeaseTable {
       workerId: this.#settings.workerId,
       sessionId: this.#sessionId,
       handlers: this.draining ? [] : handlers,
+      queues: [...this.#settings.queues, this.#settings.ownQueue],
       maxTasks: room,
       waitSeconds,
+      codeId: "",
       sharesContexts: true,
       heldTasks: held.length,
     };

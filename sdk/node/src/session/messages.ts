@@ -16,6 +16,9 @@ import type { ConnectionSettings } from "../settings.js";
 export interface SessionSettings {
   connection: ConnectionSettings;
   workerId: string;
+  /** The queues that the worker was given. It also lists `ownQueue`. */
+  queues: string[];
+  ownQueue: string;
   slots: number;
   drainSeconds: number;
   offers: HandlerOffer[];

@@ -32,6 +32,7 @@ interface OpenRequest {
 /** One attempt, as the handlers' thread sees it. */
 export class Attempt {
   readonly #task: Task;
+  readonly #workerQueue: string;
   readonly #post: (message: ToSession) => void;
   readonly #values: TrackedValues;
   readonly #controller = new AbortController();
@@ -46,8 +47,9 @@ export class Attempt {
   #ended = false;
   #interrupt: ((outcome: Outcome) => void) | undefined;
 
-  constructor(task: Task, post: (message: ToSession) => void) {
+  constructor(task: Task, workerQueue: string, post: (message: ToSession) => void) {
     this.#task = task;
+    this.#workerQueue = workerQueue;
     this.#post = post;
     this.#values = new TrackedValues(task, (json) => this.#send({ kind: "secret", json }));
     this.#progressJson = task.progressJson;
@@ -146,6 +148,7 @@ export class Attempt {
       scheduledFor: task.scheduledFor,
       traceparent: task.traceparent || undefined,
       tracestate: task.tracestate || undefined,
+      workerQueue: this.#workerQueue,
       values: this.#values,
       outputs: new PagedOutputs(task, (pageToken) => this.#ask({ kind: "page", pageToken }) as Promise<Page>),
       log: numberedLog((line) => this.#send({ kind: "log", line })),

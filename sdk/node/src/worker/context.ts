@@ -41,6 +41,11 @@ export interface Context {
   readonly traceparent: string | undefined;
   /** The W3C tracestate that goes with `traceparent`. */
   readonly tracestate: string | undefined;
+  /**
+   * This worker's own queue. A stage with that `queue` runs in this same worker, or fails with WORKER_GONE if
+   * the worker has gone.
+   */
+  readonly workerQueue: string;
 
   /**
    * Aborts, with an AttemptCancelled, when the attempt must stop. The handler's outcome is then discarded.

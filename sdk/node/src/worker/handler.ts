@@ -1,4 +1,5 @@
 import type { AttemptOptions } from "../pipeline.js";
+import { queueProblem } from "../queues.js";
 import { type Schema, validateInput } from "../schema.js";
 import type { Context } from "./context.js";
 
@@ -21,6 +22,8 @@ export class AwaitApproval {
 /** A handler's name, and its defaults for stages that do not set their own options. */
 export interface HandlerOptions extends AttemptOptions {
   name: string;
+  /** The queue of the stages that name none. A worker takes those stages only if it lists the queue. */
+  queue?: string | undefined;
   /** The most attempts of this handler that one worker runs at once. */
   slots?: number;
 }
@@ -45,6 +48,8 @@ export function handler<Output, Given = unknown, Input = unknown>(
   if (slots !== undefined && !(Number.isInteger(slots) && slots >= 1)) {
     throw new RangeError(`The slots of handler '${name}' must be a whole number from 1, not ${slots}.`);
   }
+  const problem = queueProblem(options.queue);
+  if (problem) throw new TypeError(`Handler '${name}': ${problem}`);
 
   return {
     name,

@@ -1,6 +1,7 @@
 import { hostname } from "node:os";
 import { HandlerOffer } from "../generated/perdure/v1/worker_service.js";
 import { attemptOptionsToWire } from "../pipeline.js";
+import { givenQueues, newOwnQueue } from "../queues.js";
 import type { SessionSettings } from "../session/messages.js";
 import { type ConnectionOptions, connectionSettings, variable } from "../settings.js";
 import type { Handler } from "./handler.js";
@@ -12,6 +13,11 @@ const MAX_HANDLERS = 1000;
 /** What a worker serves, and how. */
 export interface WorkerOptions extends ConnectionOptions {
   handlers: readonly Handler[];
+  /**
+   * The queues whose stages the worker takes, besides the stages that have no queue. "*" stands for every queue
+   * that is not a worker's own. Default: PERDURE_QUEUES, which has spaces between the names.
+   */
+  queues?: readonly string[] | undefined;
   /** The most attempts to run at once. Default: PERDURE_SLOTS, or 100. */
   slots?: number | undefined;
   /**
@@ -39,9 +45,12 @@ export function sessionSettings(options: WorkerOptions): SessionSettings {
     throw new RangeError(`drainSeconds (PERDURE_DRAIN_SECONDS) must be 0 or more, not ${drainSeconds}.`);
   }
 
+  const workerId = options.workerId ?? variable("PERDURE_WORKER_ID") ?? `${hostname()}-${process.pid}`;
   return {
     connection: connectionSettings(options),
-    workerId: options.workerId ?? variable("PERDURE_WORKER_ID") ?? `${hostname()}-${process.pid}`,
+    workerId,
+    queues: givenQueues(options.queues ?? variable("PERDURE_QUEUES")?.split(/\s+/) ?? []),
+    ownQueue: newOwnQueue(workerId),
     slots: Number(slots),
     drainSeconds: Number(drainSeconds),
     offers: offersOf(options.handlers),
@@ -57,6 +66,11 @@ function offersOf(handlers: readonly Handler[]): HandlerOffer[] {
     if (handlers.findIndex((other) => other.name === name) !== index) {
       throw new TypeError(`Two handlers are named '${name}'.`);
     }
-    return HandlerOffer.create({ name, maxTasks: options.slots, ...attemptOptionsToWire(options) });
+    return HandlerOffer.create({
+      name,
+      queue: options.queue ?? "",
+      maxTasks: options.slots,
+      ...attemptOptionsToWire(options),
+    });
   });
 }

@@ -111,7 +111,7 @@ export class Worker {
   }
 
   async #execute(task: Task): Promise<void> {
-    const attempt = new Attempt(task, (message) => this.#post(message));
+    const attempt = new Attempt(task, this.#settings.ownQueue, (message) => this.#post(message));
     this.#attempts.set(task.leaseToken, attempt);
     await this.#onBehalfOf(attempt, () => attempt.run(this.#handlers.get(task.handler) as Handler));
     this.#attempts.delete(task.leaseToken);

@@ -24,8 +24,9 @@ class Stopped(Exception):
 
 
 class Context:
-    def __init__(self, servers: Servers, task: Json, lease: Lease) -> None:
+    def __init__(self, servers: Servers, task: Json, lease: Lease, worker_queue: str) -> None:
         self._servers, self.task, self.lease = servers, task, lease
+        self.worker_queue = worker_queue
         self.attempt: int = task["attempt"]
         self.progress = json.loads(task.get("progressJson", "null"))
         stored = task.get("valuesJson", {}) | task.get("secretsJson", {})
@@ -96,8 +97,15 @@ class Context:
         raise Stopped
 
 
-def _stage(name: str, handler: str, input: Any = None, depends_on: list[str] | None = None) -> Json:
-    stage: Json = {"name": name, "handler": handler, "inputJson": "" if input is None else _encode(input)}
+def _stage(
+    name: str, handler: str, input: Any = None, depends_on: list[str] | None = None, queue: str = ""
+) -> Json:
+    stage: Json = {
+        "name": name,
+        "handler": handler,
+        "queue": queue,
+        "inputJson": "" if input is None else _encode(input),
+    }
     return stage if depends_on is None else stage | {"dependsOn": depends_on}
 
 

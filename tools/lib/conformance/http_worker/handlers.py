@@ -91,6 +91,12 @@ def grow(plan: Json, ctx: Context) -> None:
     ctx.append(plan.get("append", []))
 
 
+def pin(_: None, ctx: Context) -> str:
+    ctx.spawn([{"name": "spawned", "handler": "elsewhere", "queue": ctx.worker_queue}])
+    ctx.append([{"name": "appended", "handler": "elsewhere", "queue": ctx.worker_queue}])
+    return ctx.worker_queue
+
+
 def emit(attempts: list[list[Json]], ctx: Context) -> None:
     for step in attempts[ctx.attempt - 1]:
         match step["do"]:
@@ -125,6 +131,7 @@ def _hold(holding: Json, ctx: Context) -> None:
 
 HANDLERS: dict[str, Handler] = {
     "echo": lambda value, _: value,
+    "elsewhere": lambda value, _: value,
     "large": lambda length, _: "x" * length,
     "count": lambda _, ctx: 1 + sum(output for _, output in ctx.outputs()),
     "measure": lambda _, ctx: {stage: len(output) for stage, output in ctx.outputs()},
@@ -140,8 +147,10 @@ HANDLERS: dict[str, Handler] = {
     "trip": trip,
     "note": note,
     "grow": grow,
+    "pin": pin,
     "emit": emit,
 }
 DEFAULT_OPTIONS: dict[str, Json] = {
-    "hurried": {"timeoutSeconds": 0.5, "retry": {"maxRetries": 1, "intervalSeconds": 0.01}}
+    "hurried": {"timeoutSeconds": 0.5, "retry": {"maxRetries": 1, "intervalSeconds": 0.01}},
+    "elsewhere": {"queue": "unlisted"},
 }

@@ -7,11 +7,12 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from lib.conformance.http_worker.context import Context, Failure
 from lib.conformance.http_worker.lease import RELEASED, Lease
+from lib.conformance.http_worker.queues import new_own_queue
 from lib.conformance.http_worker.rpc import Json, Refused, Servers
 
 Handler = Callable[[Any, Context], Any]
@@ -24,11 +25,21 @@ _SIGNAL_SECONDS = 0.05
 
 class Worker:
     def __init__(
-        self, servers: Servers, handlers: Mapping[str, Handler], options: Mapping[str, Json], worker_id: str
+        self,
+        servers: Servers,
+        handlers: Mapping[str, Handler],
+        options: Mapping[str, Json],
+        worker_id: str,
+        queues: Sequence[str],
     ) -> None:
         self._servers, self._handlers = servers, handlers
         self._offers = [{"name": name, **options.get(name, {})} for name in handlers]
-        self._identity = {"workerId": worker_id, "sessionId": uuid.uuid4().hex}
+        self._own_queue = new_own_queue(worker_id)
+        self._identity: Json = {
+            "workerId": worker_id,
+            "sessionId": uuid.uuid4().hex,
+            "queues": [*queues, self._own_queue],
+        }
         self._leases: set[Lease] = set()
         self._slot_freed, self._draining, self._leasing_ended = (threading.Event() for _ in range(3))
         self._refusal: Refused | None = None
@@ -102,7 +113,7 @@ class Worker:
             self._slot_freed.set()
 
     def _execute(self, task: Json, lease: Lease) -> Json:
-        ctx = Context(self._servers, task, lease)
+        ctx = Context(self._servers, task, lease, self._own_queue)
         try:
             return ctx.success(
                 self._handlers[task["handler"]](json.loads(task.get("inputJson", "null")), ctx)
