@@ -26,6 +26,7 @@ class HandlerDecorator:
     - `name` is what stages call the handler. The default is the function's name.
     - `timeout`, `progress_timeout`, `retry` and `poll` are the defaults for its stages. See `Stage`.
     - `slots` is the most attempts of this handler that one worker runs at once.
+    - `process=True` runs a plain function in a child process. `slots` is then the number of CPUs by default.
     """
 
     def __init__(self, register: Register, options: dict[str, Any]) -> None:
@@ -56,6 +57,7 @@ class HandlerDecorator:
         *,
         name: str | None = None,
         slots: int | None = None,
+        process: bool = False,
         **options: Unpack[AttemptOptions],
     ) -> "HandlerDecorator": ...
     def __call__(self, *functions: Any, **options: Any) -> Any:

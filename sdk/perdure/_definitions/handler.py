@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Generic, TypeVar, Unpack
 
+from perdure._definitions import process_option
 from perdure._definitions.arguments import names, whole_number
 from perdure._definitions.signature import Signature
 from perdure._definitions.stage_options import (
@@ -54,6 +55,7 @@ class Handler(Generic[Input, Output]):
         *,
         name: str | None = None,
         slots: int | None = None,
+        process: bool = False,
         retired_patches: Iterable[str] = (),
         is_workflow: bool = False,
         **options: Unpack[AttemptOptions],
@@ -76,7 +78,8 @@ class Handler(Generic[Input, Output]):
 
         self.fn = fn
         self.name: str = fn.__name__ if name is None else name
-        self.slots = slots
+        self.process = process
+        self.slots = process_option.default_slots() if process and slots is None else slots
         self.__doc__ = fn.__doc__
 
         try:
@@ -100,6 +103,8 @@ class Handler(Generic[Input, Output]):
         # A cached template of the stage that a workflow creates when it calls this handler. It has no input,
         # and is built at the first such call.
         self._step: Stage | None = None
+        if process:
+            process_option.check(self.name, fn, is_workflow)
         if is_workflow and not self._signature.is_async:
             raise TypeError(
                 f"workflow {self.name!r} must be an async def; a plain function can be an @app.handler"
@@ -129,6 +134,8 @@ class Handler(Generic[Input, Output]):
         """Return a copy that runs `fn` under the same name and options. Tests use this to override a handler."""
         changed = copy.copy(self)
         changed.fn, changed._signature = fn, Signature(fn, self.name, stands_in_for=self._signature)
+        # A replacement runs in the test's own process, where a mock can record its calls.
+        changed.process = False
         # The replacement of a workflow runs as a plain handler, unless it is async and takes no `Context`.
         changed._offer = copy.copy(self._offer)
         changed._offer.workflow &= changed._signature.is_async and not changed._signature.takes_context

@@ -13,6 +13,7 @@ from perdure._client.client import Client
 from perdure._definitions.arguments import Duration, seconds
 from perdure._shared.errors import InvalidRequest
 from perdure._util.background import in_background
+from perdure._worker.processes.imports import refuse_to_serve_during_import
 from perdure._worker.worker import Worker
 
 # If Python's clock is further than this behind the system's, every gRPC call would time out at once, since no
@@ -123,6 +124,7 @@ class embedded:
 
     def _server(self) -> AbstractContextManager[str]:
         """Run the server on its own thread and event loop, so that a blocking handler can't stop it."""
+        refuse_to_serve_during_import()
         _check_clock()
         return in_background("server", self._serving())
 

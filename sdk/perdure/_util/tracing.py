@@ -28,6 +28,25 @@ def start_span(name: str) -> tuple[str, str]:
     return carrier.get("traceparent", ""), carrier.get("tracestate", "")
 
 
+def current_trace() -> dict[str, str]:
+    """Return what `continue_trace` needs in another process."""
+    carrier: dict[str, str] = {}
+    if is_loaded():
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        TraceContextTextMapPropagator().inject(carrier)
+    return carrier
+
+
+def continue_trace(carrier: dict[str, str]) -> None:
+    """Put the later spans of this asyncio task under the span that was current in `current_trace`."""
+    if carrier and is_loaded():
+        from opentelemetry import context
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        context.attach(TraceContextTextMapPropagator().extract(carrier))
+
+
 def attempt_span(task: Task) -> AbstractContextManager[Any]:
     return _attempt_span(task) if is_loaded() else _NO_SPAN
 

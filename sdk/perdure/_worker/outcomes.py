@@ -28,6 +28,17 @@ _CODES: list[tuple[type[BaseException], ErrorCode]] = [
 ]
 
 
+class DescribedError(Exception):
+    """Stands for an exception that a handler raised in a child process, which has already made a result of it."""
+
+    def __init__(self, result: wire.Result, name: str, is_unexpected: bool, is_from_signal: bool) -> None:
+        super().__init__(result.failure.traceback or result.failure.message)
+        self.result = result
+        self.name = name
+        self.is_unexpected = is_unexpected
+        self.is_from_signal = is_from_signal
+
+
 def success(output: Any, codec: Codec, context: Context) -> wire.Result:
     """Return the result of a handler that returned. Raise `InvalidRequest` if its output or changes can't be sent."""
     if isinstance(output, AwaitApproval):
@@ -52,6 +63,8 @@ def success(output: Any, codec: Codec, context: Context) -> wire.Result:
 
 def failure(error: BaseException, context: Context) -> wire.Result:
     """Return the result of a handler that raised. Its changes to the context are sent only with a `Failure`."""
+    if isinstance(error, DescribedError):
+        return error.result
     if not isinstance(_main_error(error), Failure):
         return wire.Result(failure=describe(error))
 
@@ -61,13 +74,21 @@ def failure(error: BaseException, context: Context) -> wire.Result:
         return wire.Result(failure=describe(error, dropped=problem))
 
 
+def name_of(error: BaseException) -> str:
+    return error.name if isinstance(error, DescribedError) else type(error).__name__
+
+
 def is_unexpected(error: BaseException) -> bool:
     """Return whether the error is a crash, rather than a deliberate `Failure` or a refused payload."""
+    if isinstance(error, DescribedError):
+        return error.is_unexpected
     return not isinstance(_main_error(error), Failure | InvalidRequest)
 
 
 def is_subprocess_stopped_by_signal(error: BaseException) -> bool:
     """Return whether the error says that SIGINT or SIGTERM ended a subprocess, directly or under a shell."""
+    if isinstance(error, DescribedError):
+        return error.is_from_signal
     error = _main_error(error)
     return isinstance(error, subprocess.CalledProcessError) and any(
         error.returncode in (-number, 128 + number) for number in (signal.SIGINT, signal.SIGTERM)

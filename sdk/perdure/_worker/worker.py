@@ -27,6 +27,8 @@ from perdure._worker.leases.backup_renewer import BackupRenewer
 from perdure._worker.leases.leaser import Leaser
 from perdure._worker.leases.renewer import Renewer
 from perdure._worker.leases.reporter import Reporter
+from perdure._worker.processes.call import call_in_process
+from perdure._worker.processes.pool import ProcessPool
 from perdure._worker.served_app import open_app
 from perdure._worker.slots import Reservation, Slots
 from perdure._worker.thread_pool import ThreadPool
@@ -101,14 +103,22 @@ class Worker:
             raise InvalidRequest("the app has no handlers: add one with @app.handler")
         validation.check_count(len(handlers), limits.HANDLERS_PER_WORKER, "handlers")
 
+        processes = ProcessPool(self._app)
         async with AsyncExitStack() as stack:
             served = await open_app(self._app, stack)
+            await processes.open(stack, is_lazy=self._is_clock_stopped)
             self._stack = stack.pop_all()
 
         for each in served.values():
             self._slots.offer(each.offer, each.handler.slots)
         self._handler_runner = HandlerRunner(
-            served, self._connection, self._slots, self._threads, self._backup_renewer, self._on_stopped
+            served,
+            self._connection,
+            self._slots,
+            self._threads,
+            partial(call_in_process, processes),
+            self._backup_renewer,
+            self._on_stopped,
         )
         self._turn_runner = TurnRunner(
             served,

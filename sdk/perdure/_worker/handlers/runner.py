@@ -39,6 +39,7 @@ class HandlerRunner:
         connection: Connection,
         slots: Slots,
         threads: ThreadPool,
+        call_in_process: Callable[[Context], wire.Result],
         backup_renewer: BackupRenewer,
         on_stopped: Callable[[Attempt], None],
     ) -> None:
@@ -47,6 +48,7 @@ class HandlerRunner:
         self._connection = connection
         self._slots = slots
         self._threads = threads
+        self._call_in_process = call_in_process
         self._backup_renewer = backup_renewer
         self._on_stopped = on_stopped
         # The attempt of each running asyncio task. Only the event loop changes this dict, but the watchdog
@@ -105,6 +107,8 @@ class HandlerRunner:
             if attempt.task.lost_leases:
                 await bridge.run_on_thread(lambda _: self._backup_renewer.check(attempt))
             attempt.token.raise_if_cancelled()
+            if served.handler.process:
+                return await bridge.run_on_thread(lambda _: self._call_in_process(context))
             output = await MiddlewareChain(served, context, bridge).from_loop()
             return outcomes.success(output, served.handler._signature.output, context)
         except BaseException as error:
@@ -132,7 +136,7 @@ class HandlerRunner:
 
         if not context.cancellation.cancelled:
             # The error's message may contain a secret, so it goes only to the server, and not to this log.
-            log.info("stage %r of run %s %s %s", context.stage, context.run_id, what, type(error).__name__)
+            log.info("stage %r of run %s %s %s", context.stage, context.run_id, what, outcomes.name_of(error))
         return result
 
     def _task_ended(self, task: "asyncio.Task[None]") -> None:
