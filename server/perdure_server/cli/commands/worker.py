@@ -13,7 +13,8 @@ from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure_server.cli.app_loader import describe_error, load_app
 from perdure_server.cli.options import Address, AppTarget, JsonLogs
 from perdure_server.cli.process.log_format import log_to_stderr
-from perdure_server.cli.process.stop_signals import on_stop_signal
+from perdure_server.cli.supervision import link
+from perdure_server.cli.supervision.supervisor import supervise
 
 # The process is forced to exit this long after the drain ends, even if a handler or the lifespan is still running.
 _EXIT_SECONDS = 4.5
@@ -36,8 +37,15 @@ def worker(
         ),
     ] = 2_000,
     json_logs: JsonLogs = False,
+    processes: Annotated[
+        int, typer.Option(envvar="PERDURE_PROCESSES", min=1, help="How many workers to run and supervise.")
+    ] = 1,
 ) -> None:
     """Run an app's handlers. SIGTERM or Ctrl-C drains; a second signal ends the drain."""
+    if processes > 1 and not link.current.is_supervised:
+        supervise(processes, drain_seconds, json_logs=json_logs)
+        return
+
     app = load_app(target)
     log_to_stderr(as_json=json_logs)
     serving = Worker(
@@ -45,7 +53,7 @@ def worker(
         address,
         slots=slots,
         drain_seconds=drain_seconds,
-        worker_id=worker_id,
+        worker_id=link.current.worker_id(worker_id),
         cached_workflows=cached_workflows,
     )
     # The first signal drains for `drain_seconds`. Any later signal ends the drain at once.
@@ -58,12 +66,12 @@ def worker(
         forced_exit.daemon = True
         forced_exit.start()
 
-    on_stop_signal(stop)
+    link.current.on_stop(stop)
     # The imported modules are never freed, so exclude them from garbage collection, and collect less often.
     gc.freeze()
     gc.set_threshold(5_000)
     try:
-        asyncio.run(serving.run())
+        asyncio.run(link.current.serve(serving))
     except PerdureError:
         raise
     except Exception as error:

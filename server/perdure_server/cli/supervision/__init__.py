@@ -1,0 +1,1 @@
+"""`perdure worker --processes N`: a supervisor, and the workers that it runs."""
