@@ -87,6 +87,8 @@ FIGURES = {
     "handlers": grid(["async", "sync", *PAYLOADS], RATE, LATENCY, PEAK)
     | grid(PAYLOADS, "mib_per_second")
     | grid(["no context", *CONTEXTS], "seconds", PEAK),
+    "processes": grid(["thread", "process"], LATENCY)
+    | grid((f"{kind}, {count} at once" for kind in ("thread", "process") for count in (1, 2)), "seconds"),
     "overload": {("capacity", "accepted_per_second")}
     | grid(
         ["0.3 x capacity", "3 x capacity"],
@@ -117,6 +119,8 @@ RATIOS = {
     "workers": grid(["2 workers / 1 worker", "20 workers / 1 worker"], RATE, LATENCY),
     "handlers": grid(["sync / async"], RATE, LATENCY)
     | grid((f"{context} / no context" for context in CONTEXTS), "seconds"),
+    "processes": {("process / thread", LATENCY)}
+    | grid((f"{kind}, 2 at once / {kind}, 1 at once" for kind in ("thread", "process")), "seconds"),
     "guarded": grid(["guarded / plain"], RATE, LATENCY, "cpu_ms_per_step"),
     "languages": grid(["Go / Python", "Node / Python"], RATE, LATENCY),
     "dashboard": grid(["open / closed"], RATE, "cpu_ms_per_step"),
