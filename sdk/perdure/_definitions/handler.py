@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Generic, Literal, TypeVar, Unpack
 
+from perdure._definitions import process_option
 from perdure._definitions.arguments import names, whole_number
 from perdure._definitions.origin import Origin
 from perdure._definitions.signature import Signature
@@ -55,6 +56,7 @@ class Handler(Generic[Input, Output]):
         *,
         name: str | None = None,
         slots: int | None = None,
+        process: bool = False,
         retired_patches: Iterable[str] = (),
         version: int = 1,
         on_error: Literal["fail", "stall"] = "fail",
@@ -79,7 +81,9 @@ class Handler(Generic[Input, Output]):
 
         self.fn = fn
         self.name: str = fn.__name__ if name is None else name
-        self.slots, self.version = slots, version
+        self.process = process
+        self.slots = process_option.default_slots() if process and slots is None else slots
+        self.version = version
         self._stalls_on_error = on_error == "stall"
         self.__doc__ = fn.__doc__
 
@@ -107,6 +111,8 @@ class Handler(Generic[Input, Output]):
         # A cached template of the stage that a workflow creates when it calls this handler. It has no input,
         # and is built at the first such call.
         self._step: Stage | None = None
+        if process:
+            process_option.check(self.name, fn, is_workflow)
         if is_workflow and not self._signature.is_async:
             raise TypeError(
                 f"workflow {self.name!r} must be an async def; a plain function can be an @app.handler"
@@ -136,6 +142,8 @@ class Handler(Generic[Input, Output]):
         """Return a copy that runs `fn` under the same name and options. Tests use this to override a handler."""
         changed = copy.copy(self)
         changed.fn, changed._signature = fn, Signature(fn, self.name, stands_in_for=self._signature)
+        # A replacement runs in the test's own process, where a mock can record its calls.
+        changed.process = False
         # The replacement of a workflow runs as a plain handler, unless it is async and takes no `Context`.
         changed._offer = copy.copy(self._offer)
         changed._offer.workflow &= changed._signature.is_async and not changed._signature.takes_context

@@ -39,6 +39,8 @@ def ignored_feature(method: str, request: Any) -> str | None:
     for each in _WITH_RETRY[method](request) if method in _WITH_RETRY else ():
         if each.HasField("retry") and any(map(_CLASS_NAME.fullmatch, each.retry.on)):
             return "exception classes in Retry(on=)"
+        if getattr(each, "queue", ""):
+            return "queue="
     return None
 
 

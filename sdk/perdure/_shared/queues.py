@@ -20,3 +20,5 @@ def check(name: str) -> None:
 def check_listed(name: str) -> None:
     validation.check_name(name, "queue")
     validation.check_size(truncation.size_of(name), NAME_BYTES, "queue")
+    if "," in name and not name.startswith(OWN_PREFIX):
+        raise InvalidRequest(f"queue {name!r} has a comma; to list several queues, give each by itself")

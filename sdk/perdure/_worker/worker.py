@@ -28,6 +28,8 @@ from perdure._worker.leases.backup_renewer import BackupRenewer
 from perdure._worker.leases.leaser import Leaser
 from perdure._worker.leases.renewer import Renewer
 from perdure._worker.leases.reporter import Reporter
+from perdure._worker.processes.call import call_in_process
+from perdure._worker.processes.pool import ProcessPool
 from perdure._worker.served_app import open_app
 from perdure._worker.slots import Reservation, Slots
 from perdure._worker.thread_pool import ThreadPool
@@ -107,8 +109,10 @@ class Worker:
         versions = self._app._every_version()
         validation.check_count(len(versions), limits.HANDLERS_PER_WORKER, "handlers")
 
+        processes = ProcessPool(self._app)
         async with AsyncExitStack() as stack:
             served = await open_app(self._app, stack)
+            await processes.open(stack, is_lazy=self._is_clock_stopped)
             self._stack = stack.pop_all()
 
         for each in served.values():
@@ -123,6 +127,7 @@ class Worker:
             self._connection,
             self._slots,
             self._threads,
+            partial(call_in_process, processes),
             self._backup_renewer,
             self._on_stopped,
             self._queues.own,

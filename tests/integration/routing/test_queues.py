@@ -185,8 +185,9 @@ def test_an_environment_serves_every_queue():
         (lambda: App().handler(queue="x" * 101)(len), "over the limit of 100 bytes"),
         (lambda: Worker(app, queues=["worker:a/1"]), "are workers' own"),
         (lambda: Worker(app, queues=map(str, range(100))), "over the limit of 99"),
+        (lambda: Worker(app, queues="gpu,disk"), "has a comma"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_queue_is_refused_where_it_is_named(make, message):
     with pytest.raises(InvalidRequest, match=message):
