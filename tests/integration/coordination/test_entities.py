@@ -489,7 +489,9 @@ def test_old_code_stalls_if_it_cannot_keep_a_new_field(timed):
     cart.call("like")
     run = deploy_cart(timed, OldItem).send("like")
     timed.advance()
-    assert "no field reads state.favourites.note, which is stored in an item of a set" in run.view().waiting_on
+    assert (
+        "no field reads state.favourites.note, which is stored in an item of a set" in run.view().waiting_on
+    )
 
 
 def deploy_class(timed, cls):
