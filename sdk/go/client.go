@@ -131,6 +131,14 @@ func (c *Client) StartPipeline(ctx context.Context, pipeline Pipeline, options *
 			return nil, err
 		}
 	}
+	for _, stage := range encoded.GetStages() {
+		if stage.GetQueue() != "" {
+			if err := c.refuseFirstRelease(ctx, "a stage's queue"); err != nil {
+				return nil, err
+			}
+			break
+		}
+	}
 
 	response, err := send(ctx, c, c.service.StartRun, &pb.StartRunRequest{
 		Pipeline:       encoded,

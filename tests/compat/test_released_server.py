@@ -44,6 +44,8 @@ def test_a_client_does_not_send_what_the_server_would_ignore(client):
 
     with pytest.raises(InvalidRequest, match=f"exception classes .*{TOO_OLD}"):
         client.start(retrying_on(ValueError))
+    with pytest.raises(InvalidRequest, match=f"queue=; {TOO_OLD}"):
+        client.start(Pipeline("p").stage("s", "unserved", queue="gpu"))
     with pytest.raises(PerdureError, match=TOO_OLD):
         client.server_version()
 

@@ -104,6 +104,7 @@ export class Client {
   ): Promise<Run<Output>> {
     const encoded = checked(() => pipelineToWire(pipeline, options));
     if (usesKey(options)) await this.#refuseFirstRelease("a start's key");
+    if (encoded.stages.some((stage) => stage.queue)) await this.#refuseFirstRelease("a stage's queue");
 
     const { runId, existed } = await this.#service.call(START_RUN, {
       pipeline: encoded,

@@ -51,7 +51,7 @@ class Plan(NamedTuple):
         """Raise `InvalidRequest` if a child process could not reach something that it needs."""
         plan, positions = cls({}, []), dict[App, int]()
         for path in app._inclusion_paths():
-            for name, handler in path[-1]._handlers.items():
+            for (name, _), handler in path[-1]._handlers.items():
                 if handler.process and name not in plan.handlers:
                     plan.handlers[name] = plan._describe(handler, path, positions)
         return plan
