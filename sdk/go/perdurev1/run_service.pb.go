@@ -710,7 +710,7 @@ type WorkflowHistory struct {
 	CodeFailed bool `protobuf:"varint,8,opt,name=code_failed,json=codeFailed,proto3" json:"code_failed,omitempty"`
 	// See `Turn.unmatched_names`.
 	UnmatchedNames []uint32 `protobuf:"fixed32,9,rep,packed,name=unmatched_names,json=unmatchedNames,proto3" json:"unmatched_names,omitempty"`
-	// The version of the workflow that the history belongs to. Unset means 1.
+	// The version of the workflow that the history needs. Unset means 1 or, if `replay_until` is 0, any version.
 	Version       int32 `protobuf:"varint,10,opt,name=version,proto3" json:"version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

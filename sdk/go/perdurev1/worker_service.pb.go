@@ -241,8 +241,8 @@ type HandlerOffer struct {
 	Version int32 `protobuf:"varint,12,opt,name=version,proto3" json:"version,omitempty"`
 	// The queue of the handler's stages that name none. The worker gets those stages only if it lists the queue.
 	Queue string `protobuf:"bytes,13,opt,name=queue,proto3" json:"queue,omitempty"`
-	// The function's name for people, and a digest of its code of at most 16 characters. They tell apart
-	// different functions that have one handler's name. See `Stage.origin`.
+	// The function's name for people, and 16 characters: a digest of that name and a digest of its code, of 8
+	// each. They tell apart different functions that have one handler's name. See `Stage.origin`.
 	Function      string `protobuf:"bytes,14,opt,name=function,proto3" json:"function,omitempty"`
 	Origin        string `protobuf:"bytes,15,opt,name=origin,proto3" json:"origin,omitempty"`
 	unknownFields protoimpl.UnknownFields

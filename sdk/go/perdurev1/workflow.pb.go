@@ -144,7 +144,9 @@ type Turn struct {
 	// until one asks for a step. See `Result.early_results`. They are not leased, and can be ignored.
 	WaitingCalls []*WaitingCall `protobuf:"bytes,11,rep,name=waiting_calls,json=waitingCalls,proto3" json:"waiting_calls,omitempty"`
 	// The version of the workflow that the history belongs to. Unset means 1.
-	Version       int32 `protobuf:"varint,12,opt,name=version,proto3" json:"version,omitempty"`
+	Version int32 `protobuf:"varint,12,opt,name=version,proto3" json:"version,omitempty"`
+	// The workflow has been cancelled or has timed out. An error in its code should then end it, and not stall it.
+	IsStopping    bool `protobuf:"varint,13,opt,name=is_stopping,json=isStopping,proto3" json:"is_stopping,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -261,6 +263,13 @@ func (x *Turn) GetVersion() int32 {
 		return x.Version
 	}
 	return 0
+}
+
+func (x *Turn) GetIsStopping() bool {
+	if x != nil {
+		return x.IsStopping
+	}
+	return false
 }
 
 // How a waiting call's first history entry differs from that of the call ahead of it, apart from the state.
@@ -1606,7 +1615,7 @@ var File_perdure_v1_workflow_proto protoreflect.FileDescriptor
 const file_perdure_v1_workflow_proto_rawDesc = "" +
 	"\n" +
 	"\x19perdure/v1/workflow.proto\x12\n" +
-	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\"\x89\x05\n" +
+	"perdure.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19perdure/v1/pipeline.proto\x1a\x14perdure/v1/run.proto\"\xaa\x05\n" +
 	"\x04Turn\x12\x1c\n" +
 	"\texecution\x18\x01 \x01(\tR\texecution\x12\x1b\n" +
 	"\tlast_turn\x18\x02 \x01(\x05R\blastTurn\x12!\n" +
@@ -1623,7 +1632,9 @@ const file_perdure_v1_workflow_proto_rawDesc = "" +
 	" \x01(\v2\x1a.perdure.v1.LocalStepTermsR\n" +
 	"localSteps\x12<\n" +
 	"\rwaiting_calls\x18\v \x03(\v2\x17.perdure.v1.WaitingCallR\fwaitingCalls\x12\x18\n" +
-	"\aversion\x18\f \x01(\x05R\aversion\x1a:\n" +
+	"\aversion\x18\f \x01(\x05R\aversion\x12\x1f\n" +
+	"\vis_stopping\x18\r \x01(\bR\n" +
+	"isStopping\x1a:\n" +
 	"\fPatchesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +

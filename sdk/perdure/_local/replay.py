@@ -52,7 +52,7 @@ def _version_for(app: App, history: WorkflowHistory) -> Handler[Any, Any]:
         raise HistoryMismatch(f"the app has no workflow named {name!r}")
     if (handler := app._every_version().get((name, version))) is not None:
         return handler
-    if not history.replay_until:
+    if not (history.replay_until or history.version):
         return highest
     raise HistoryMismatch(f"the app no longer has version {version} of workflow {name!r}")
 
@@ -71,10 +71,12 @@ def _replay(instance: WorkflowInstance, history: WorkflowHistory) -> None:
     instance.state.patches.markers.update(history.patches)
     instance.state.renamed_fields.accept(history.unmatched_names)
     may_raise_last = history.code_failed or history.status == run_pb2.STAGE_STATUS_FAILED
+    instance.state.is_stopping = may_raise_last or history.status == run_pb2.STAGE_STATUS_CANCELLED
 
     try:
         for record in history.records:
-            if record.entry.number > history.replay_until:
+            # A workflow may have stalled on an entry that no accepted turn has seen.
+            if record.entry.number > history.replay_until and history.status != run_pb2.STAGE_STATUS_STALLED:
                 break
             instance.read(record)
             if not (may_raise_last and instance.state.entries == history.replay_until):

@@ -20,5 +20,7 @@ def check(name: str) -> None:
 def check_listed(name: str) -> None:
     validation.check_name(name, "queue")
     validation.check_size(truncation.size_of(name), NAME_BYTES, "queue")
+    if name != name.strip():
+        raise InvalidRequest(f"queue {name!r} begins or ends with a space")
     if "," in name and not name.startswith(OWN_PREFIX):
         raise InvalidRequest(f"queue {name!r} has a comma; to list several queues, give each by itself")

@@ -168,7 +168,8 @@ class Slots:
             given_up = Counter(each.handler for each in leaving)
             with self._lock:
                 for offer in request.handlers:
-                    if (name := offer.name) in self._room:
+                    # The first offer of a workflow is that of its highest version, whose cap counts for all.
+                    if (name := offer.name) in self._room and name not in reserved:
                         offer.max_tasks = min(self._room[name] + given_up[name], request.max_tasks)
                         reserved[name] = max(offer.max_tasks - given_up[name], 0)
                         self._room[name] -= reserved[name]

@@ -120,7 +120,7 @@ class Worker:
         for handler in versions.values():
             if handler is not handlers[handler.name]:
                 self._slots.offer(handler._offer, None)
-        code_id = origin.digest_of(each._origin.digest for each in versions.values())
+        code_id = origin.code_id([each._origin for each in versions.values()])
         self._slots.describe_worker(self._queues.listed, code_id)
         self._handler_runner = HandlerRunner(
             served,

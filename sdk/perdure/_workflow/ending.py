@@ -7,6 +7,7 @@ block. The ending is complete once no protected step is open.
 """
 
 import asyncio
+import contextlib
 import traceback
 
 from perdure._shared import limits
@@ -84,7 +85,7 @@ class Ending:
         Code that has already compensated for the error fails as usual, since no fix could go on from there.
         """
         state, error = self._state, self.error
-        if not state.handler._stalls_on_error or error is None or not self.is_failure or state.was_cancelled:
+        if error is None or not (state.stalls_on_error and self.is_failure):
             return False
         if (bug := errors.first_bug(error)) is None or self._compensation.has_compensated(
             self._compensation.origin_of(error)
@@ -220,7 +221,9 @@ class Ending:
 
 def _described(error: BaseException) -> str:
     frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if "/perdure/_" not in frame.filename
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if "/perdure/_" not in frame.filename and frame.filename != contextlib.__file__
     ]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}"

@@ -105,6 +105,8 @@ class WorkflowState:
         self.stall_reason: str | None = None
         # The code has been given a history entry that cancels the workflow.
         self.was_cancelled = False
+        # The server has asked the workflow to stop, though the code may not have seen that yet.
+        self.is_stopping = False
         # The instance is being discarded, so nothing that its code still does is recorded.
         self.is_evicted = False
 
@@ -235,6 +237,10 @@ class WorkflowState:
                     entity_state=is_state,
                 )
             )
+
+    @property
+    def stalls_on_error(self) -> bool:
+        return self.handler._stalls_on_error and not (self.is_stopping or self.was_cancelled)
 
     def stall(self, why: str) -> None:
         """Stall the workflow. The code stops where it is, and no exception is raised that it could catch."""

@@ -30,7 +30,7 @@ STEP_KIND_START: StepKind
 STEP_KIND_REQUEST: StepKind
 
 class Turn(_message.Message):
-    __slots__ = ("execution", "last_turn", "replay_until", "entry_count", "step_count", "records", "patches", "published", "unmatched_names", "local_steps", "waiting_calls", "version")
+    __slots__ = ("execution", "last_turn", "replay_until", "entry_count", "step_count", "records", "patches", "published", "unmatched_names", "local_steps", "waiting_calls", "version", "is_stopping")
     class PatchesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +57,7 @@ class Turn(_message.Message):
     LOCAL_STEPS_FIELD_NUMBER: _ClassVar[int]
     WAITING_CALLS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    IS_STOPPING_FIELD_NUMBER: _ClassVar[int]
     execution: str
     last_turn: int
     replay_until: int
@@ -69,7 +70,8 @@ class Turn(_message.Message):
     local_steps: LocalStepTerms
     waiting_calls: _containers.RepeatedCompositeFieldContainer[WaitingCall]
     version: int
-    def __init__(self, execution: _Optional[str] = ..., last_turn: _Optional[int] = ..., replay_until: _Optional[int] = ..., entry_count: _Optional[int] = ..., step_count: _Optional[int] = ..., records: _Optional[_Iterable[_Union[HistoryRecord, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., published: _Optional[_Mapping[str, int]] = ..., unmatched_names: _Optional[_Iterable[int]] = ..., local_steps: _Optional[_Union[LocalStepTerms, _Mapping]] = ..., waiting_calls: _Optional[_Iterable[_Union[WaitingCall, _Mapping]]] = ..., version: _Optional[int] = ...) -> None: ...
+    is_stopping: bool
+    def __init__(self, execution: _Optional[str] = ..., last_turn: _Optional[int] = ..., replay_until: _Optional[int] = ..., entry_count: _Optional[int] = ..., step_count: _Optional[int] = ..., records: _Optional[_Iterable[_Union[HistoryRecord, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., published: _Optional[_Mapping[str, int]] = ..., unmatched_names: _Optional[_Iterable[int]] = ..., local_steps: _Optional[_Union[LocalStepTerms, _Mapping]] = ..., waiting_calls: _Optional[_Iterable[_Union[WaitingCall, _Mapping]]] = ..., version: _Optional[int] = ..., is_stopping: _Optional[bool] = ...) -> None: ...
 
 class WaitingCall(_message.Message):
     __slots__ = ("run_id", "method", "input_json", "input_hints", "labels", "seed", "method_exists")

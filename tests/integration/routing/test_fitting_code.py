@@ -2,11 +2,13 @@
 
 import asyncio
 import threading
+from functools import partial
 
 import pytest
 
 from lib.processes import wait_until
-from perdure import App, Failure, workflow
+from perdure import App, Failure, HistoryMismatch, workflow
+from perdure.testing import replay
 from tests.support.cluster import outcomes, stage_when
 
 
@@ -101,7 +103,7 @@ def test_a_worker_that_fits_wakes_a_stalled_run_without_waiting_for_its_next_try
     assert (run.view().status, timed.env.now) == ("COMPLETED", now)
 
 
-def test_workers_whose_code_looks_the_same_are_told_apart_by_their_ids(cluster, serving):
+def test_workers_whose_code_looks_the_same_are_tried_one_by_one(cluster, serving):
     def app_with_setting(setting):
         app = App()
         app.handler(name="echo")(lambda text: text)
@@ -164,6 +166,9 @@ class TestOnError:
         view = run.view()
         assert (view.status, view.stages["careful"].status) == ("RUNNING", "STALLED")
         assert ("output" if bug == "bad_result" else "raised KeyError: 'nmae'") in view.waiting_on
+        if bug != "bad_result":
+            with pytest.raises(HistoryMismatch, match="raised KeyError"):
+                replay(timed.app, run.history())
         run.signal("go", "second")
 
         async def fixed(step):
@@ -194,18 +199,22 @@ class TestOnError:
         self.deploy(timed, undoing)
         assert (timed.start("careful").wait(30).status, self.steps) == ("FAILED", ["first", "undo"])
 
-    def test_a_run_that_waits_for_a_fix_can_be_cancelled(self, timed):
+    def test_a_cancel_ends_the_wait_for_a_fix(self, timed):
         self.deploy(timed, self.typo)
         run = timed.start("careful")
-        run.cancel(force=True)
+        run.cancel()
         assert run.wait(30).status == "CANCELLED"
 
+    def test_so_does_the_timeout(self, timed):
+        self.deploy(timed, self.typo, timeout=100)
+        assert timed.start("careful").wait(30).error.code == "TIMEOUT"
 
-def service(name, *, has_handler=True):
+
+def service(name, *, has_handler=True, queue=None):
     app = App()
 
     # A handler with `slots` is never run as a local step.
-    @(app if has_handler else App()).handler(slots=9)
+    @(app if has_handler else App()).handler(slots=9, queue=queue)
     def notify() -> str:
         return name
 
@@ -230,6 +239,58 @@ def test_a_workflow_that_calls_its_own_handler_gets_its_own_and_the_clash_is_sho
         assert clashes["billing"] == clashes["shipping"] == ["notify"]
         assert "and another function on other workers" in page("/workers")
         assert "different functions under these names: notify" in cluster.cli("workers").stderr
+
+
+def test_so_does_one_whose_handler_has_a_default_queue(cluster, serving):
+    with serving(service("shipping", queue="io"), "shipping", queues="io"):
+        with serving(service("billing", queue="io"), "billing"):
+            run = cluster.client.start("billing")
+            run.signal("go")
+            wait_until(lambda: "as its workflow's service defines it" in run.view().waiting_on)
+        with serving(service("billing", queue="io"), "billing", queues="io"):
+            assert set(run.result(30)) == {"billing"}
+
+
+class Sender:
+    def __init__(self, number):
+        self.number = number
+
+    def send(self):
+        return self.number
+
+
+@pytest.mark.parametrize(
+    "bind", [lambda n: Sender(n).send, lambda n: partial(lambda number: number, n), lambda n: lambda: n]
+)
+def test_functions_that_differ_only_in_what_they_are_bound_to_are_told_apart(cluster, serving, bind):
+    mine, theirs = App(), App()
+    theirs.handler(name="send")(bind(2))
+    send = mine.handler(name="send")(bind(1))
+
+    @mine.workflow
+    async def sending() -> list[int]:
+        return list(await asyncio.gather(*(send() for _ in range(8))))
+
+    with serving(theirs, "theirs"), serving(mine, "mine"):
+        assert cluster.client.start(sending).result(30) == [1] * 8
+
+
+def test_a_child_workflow_stalls_although_another_service_has_its_name(cluster, serving):
+    mine, theirs = App(), App()
+
+    @theirs.workflow(name="child")
+    async def other() -> None: ...
+
+    @mine.workflow(on_error="stall")
+    async def child() -> None:
+        raise KeyError
+
+    @mine.workflow
+    async def parent() -> None:
+        await child()
+
+    with serving(theirs, "theirs"), serving(mine, "mine"):
+        assert "raised KeyError" in stage_when(cluster.client.start(parent), "child", "STALLED").waiting_on
 
 
 def test_two_releases_of_one_service_are_no_clash(cluster, serving):

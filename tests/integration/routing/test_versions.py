@@ -144,6 +144,15 @@ def test_each_version_has_its_own_options_and_a_retry_stays_on_it_but_a_fresh_st
     assert (run.result(30), tries) == (2, [1, 1, 2])
 
 
+def test_a_workflow_with_slots_and_two_versions_keeps_its_slots(timed):
+    for version in (1, 2):
+
+        @timed.app.workflow(name="capped", version=version, slots=2)
+        async def capped() -> None: ...
+
+    assert [timed.start("capped").wait(30).status for _ in range(4)] == ["COMPLETED"] * 4
+
+
 def test_versions_may_be_in_included_apps_and_an_override_replaces_them_all():
     app = App()
     app.include(app_with(1))

@@ -50,7 +50,7 @@ def turn_result(instance: WorkflowInstance) -> wire.Result:
             if (unretrieved := next(instance.unhandled_errors.unretrieved_errors(), None)) is not None:
                 turn.background_error = outcomes.describe(unretrieved).message
     except InvalidRequest as error:
-        if instance.state.handler._stalls_on_error and not instance.state.was_cancelled:
+        if instance.state.stalls_on_error:
             return stalled(f"workflow {instance.state.handler.name!r} can't store what it has made: {error}")
         turn.failure.CopyFrom(outcomes.describe(error))
 

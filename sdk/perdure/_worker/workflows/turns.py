@@ -221,7 +221,7 @@ def _catch_up(
 ) -> None:
     """Feed the instance every history record that it has not seen, or stop early if its code ends."""
     turn = task.turn
-    instance.state.replay_until = turn.replay_until
+    instance.state.replay_until, instance.state.is_stopping = turn.replay_until, turn.is_stopping
     instance.state.published = dict(turn.published) if turn.published else {}
     instance.state.patches.markers.update(turn.patches)
     instance.state.renamed_fields.accept(turn.unmatched_names)

@@ -70,9 +70,10 @@ class StepFactory:
         """Make the step for `handler(input)`. The stage's definition is checked once, and cached on the handler."""
         if handler._step is None:
             message = handler_stage(handler.name, None, **handler._step_options)._message
-            message.queue = message.queue or handler._offer.queue
-            if handler._origin.is_served:
+            # A queue that the code gives says where the step is to run, whichever function is there.
+            if handler._origin.is_served and not message.queue:
                 message.origin = handler._origin.digest
+            message.queue = message.queue or handler._offer.queue
             check_stage(message, wire.STEP_KIND_HANDLER)
             handler._step = message
 

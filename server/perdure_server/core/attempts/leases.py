@@ -51,10 +51,11 @@ class Offer(NamedTuple):
     workflow_rules: int = 1
     local_steps: bool = False
     version: int = 1
-    code_id: str = ""
+    # The worker's `Abilities.tags`.
+    tags: tuple[str, str] = ("", "")
 
     @classmethod
-    def of(cls, message: HandlerOffer, code_id: str = "") -> "Offer":
+    def of(cls, message: HandlerOffer, tags: tuple[str, str] = ("", "")) -> "Offer":
         rules = min(max(message.workflow_rules, 1), WORKFLOW_RULES)
         return cls(
             specs.attempt_options(message),
@@ -63,7 +64,7 @@ class Offer(NamedTuple):
             rules,
             message.local_steps,
             message.version or 1,
-            code_id,
+            tags,
         )
 
 
@@ -98,7 +99,7 @@ def _grant(
             )
         assert stage.workflow is not None
         stage.workflow.version = routing.required_version(stage) or offer.version
-        routing.note_turn(stage.workflow, offer.code_id)
+        routing.note_turn(stage.workflow, *offer.tags)
         history.refresh_entry_times(run, stage, ctx)
         # A workflow's timeout covers all its turns, so it becomes the stage's deadline.
         if stage.deadline is None and timeout is not None and stage.stop_reason is None:
@@ -280,7 +281,7 @@ def stall(run: Run, stage: Stage, why: str, ctx: DecisionContext, details_json: 
     error = failures.stored(Failure(code=ErrorCode.WORKFLOW_STALLED, message=why, details_json=details_json))
     if stage.lease is not None:
         transitions.record_attempt(run, stage, AttemptOutcome.STALLED, ctx, error)
-        routing.note_misfit(workflow, stage.lease.worker_id)
+        routing.note_misfit(workflow)
     stage.lease = None
     failures.set_error(run, stage, error, ctx)
 

@@ -4,14 +4,15 @@ Version 1 and a step's origin are left out of a stage's first route, since in mo
 are added if a worker that does not fit is about to get the stage.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 
-from perdure_server.core.model.route import Abilities, Route, parse, tag_of
+from perdure_server.core.model.route import Abilities, Route, tag_of
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.model.workflow import Workflow
 
-_MOST_MISFITS = 8
+_MOST_MISFITS = 24
+_NAME_DIGEST_LENGTH = 8
 
 
 def first_route(stage: Stage) -> str:
@@ -31,34 +32,55 @@ def required_version(stage: Stage) -> int:
     return workflow.version
 
 
-def narrower_route(run: Run, stage: Stage, origin: str, worker: Abilities) -> Route | None:
-    """If a worker that serves the stage's route does not fit the stage, return a route that leaves it out."""
+def narrower_route(
+    run: Run,
+    stage: Stage,
+    route: Route,
+    origin: str,
+    worker: Abilities,
+    workers: Callable[[], Sequence[Abilities]],
+) -> Route | None:
+    """If a worker that serves `route` does not fit the stage, return a route that leaves it out."""
     if (version := required_version(stage)) and not worker.has_version(stage.handler, version):
-        return parse(stage.route)._replace(version=version)
+        return route._replace(version=version)
     if origin and origin != worker.origins[stage.handler] and (caller := run.parent_of(stage)) is not None:
-        route = parse(stage.route)._replace(origin=origin, caller=tag_of(caller.handler))
-        return None if worker.serves(route) else route
+        route = route._replace(origin=origin, caller=tag_of(caller.handler))
+        return None if worker.serves(route) or may_stand_in(worker, route, workers()) else route
     return None
 
 
-def has_moved(route: Route, workers: Iterable[Abilities]) -> bool:
-    """Return whether a step's handler has moved to another service: its workflow's workers are up, and lack it."""
-    workers = list(workers)
-    is_caller_up = any(route.caller in each.workflow_tags for each in workers)
-    return is_caller_up and not any(each.serves(Route(route.handler, "", 0, *route[3:5])) for each in workers)
+def may_stand_in(worker: Abilities, route: Route, workers: Sequence[Abilities]) -> bool:
+    """Return whether a worker may take a step for which a deploy has left no worker with the step's origin.
+
+    The workflow's service must be up. Then either the handler has moved out of that service, or the worker has another
+    release of the same function, and no workflow that would show it to be another service.
+    """
+    callers = [each for each in workers if route.caller in each.workflow_tags]
+    if not callers or any(each.serves(route) for each in workers):
+        return False
+    has_moved = not any(route.handler in each.origins for each in callers)
+    has_same_name = worker.origins[route.handler].startswith(route.origin[:_NAME_DIGEST_LENGTH])
+    return has_moved or (has_same_name and not worker.versions)
 
 
-def note_turn(workflow: Workflow, code_id: str) -> None:
+def note_turn(workflow: Workflow, code_id: str, worker_tag: str) -> None:
+    workflow.worker_tag = worker_tag
     if code_id != workflow.code_id:
         workflow.code_id, workflow.code_since = code_id, workflow.consumed
 
 
-def note_misfit(workflow: Workflow, worker_id: str) -> None:
+def note_misfit(workflow: Workflow) -> None:
     """Leave the code on which the workflow has just stalled out of its routes.
 
-    If the same code id has run the workflow before, it does not tell the workers apart, so only this one is left out.
+    If the workflow began on that code id or has got further on it, the id does not tell the workers apart, so only this
+    worker is left out.
     """
-    is_new_code = workflow.code_id and workflow.code_since == workflow.consumed
-    tag = workflow.code_id if is_new_code else tag_of(worker_id)
+    is_new_code = workflow.code_id and 0 < workflow.code_since == workflow.consumed
+    tag = workflow.code_id if is_new_code else workflow.worker_tag
     if tag not in workflow.misfits and len(workflow.misfits) < _MOST_MISFITS:
         workflow.misfits = [*workflow.misfits, tag]
+
+
+def may_try_other_code(workflow: Workflow) -> bool:
+    """Return whether the workflow's routes leave out the worker of its last turn."""
+    return workflow.code_id in workflow.misfits or workflow.worker_tag in workflow.misfits

@@ -36,8 +36,7 @@ class Spec:
         message = self.message()
         self.name, self.handler, self.is_event = message.name, sys.intern(message.handler), message.event
         self.reads, self.queue = message.reads, sys.intern(message.queue)
-        # A queue says where the step is to run, so it overrides the origin.
-        self.origin = "" if self.queue else message.origin
+        self.origin = message.origin
         self.run_if_failed, self.continue_on_failure = message.run_if_failed, message.continue_on_failure
         self.labels = dict(message.labels) if message.labels else _NO_LABELS
         self.options = attempt_options(message)

@@ -23,14 +23,16 @@ class Route(NamedTuple):
     # The worker must have the function with this origin, or else serve the workflow whose name has the tag `caller`.
     origin: str = ""
     caller: str = ""
-    # The code ids, and the tags of workers' ids, on which the workflow has stalled. Those workers are left out.
+    # The code ids, and the tags of workers' sessions, on which the workflow has stalled. Those workers are left out.
     misfits: tuple[str, ...] = ()
 
     @property
     def text(self) -> str:
-        if not any(self[1:]):
+        if self == Route(self.handler):
             return self.handler
-        return _SEPARATOR.join(["", *map(str, self[:-1]), *self.misfits])
+        return _SEPARATOR.join(
+            ["", self.handler, self.queue, str(self.version), self.origin, self.caller, *self.misfits]
+        )
 
     @property
     def is_to_one_worker(self) -> bool:
@@ -66,7 +68,7 @@ class Abilities(NamedTuple):
     versions: Mapping[str, Sequence[int]] = {}
     # The tags of the workflows' names.
     workflow_tags: Sequence[str] = ()
-    # The worker's code id and the tag of its id, by either of which a route can leave it out.
+    # The worker's code id and the tag of its session, by either of which a route can leave it out.
     tags: Sequence[str] = ()
 
     def serves(self, route: Route) -> bool:

@@ -75,6 +75,8 @@ class Workflow:
     # The code id of the worker that had the last turn, and the value of `consumed` when that code first had one.
     code_id: str = ""
     code_since: int = 0
+    # The tag of that worker's session.
+    worker_tag: str = ""
     # See `Route.misfits`.
     misfits: Sequence[str] = ()
     # For each id that the code has passed to `workflow.patched`, the entry on which it first did.

@@ -33,7 +33,7 @@ class Limiter:
     # When the engine must next check the limiter. See `next_check_at`.
     due_at: float = HAS_CAPACITY
 
-    # The handlers that may have stages in this limiter's queue.
+    # The routes that may have stages in this limiter's queue.
     held_routes: list[str] = field(default_factory=list)
     # The attempts that have a slot, by name. The value says whether the attempt is the breaker's probe.
     leases: dict[str, bool] = field(default_factory=dict)

@@ -20,10 +20,10 @@ from perdure_server.engine.waiters import CALL_ANSWERED, RUN_CHANGED, RUN_ENDED,
 Item = tuple[Any, ...]
 
 # The kinds of item, beside those of `waiters.py`. Servers of other releases read these strings too. QUEUED says
-# that a queue has stages that no worker has taken. Its values are the application and the handler.
+# that a queue has stages that no worker has taken. Its values are the application and the route.
 QUEUED = "queued"
 # A limiter has capacity again, and stages are waiting in its queue. The values are the application, the limiter and the
-# handler.
+# route.
 LIMITER_HAS_CAPACITY = "has_capacity"
 # A timer, a follow-up or a limiter is due at the given time.
 DUE = "due"
@@ -49,7 +49,7 @@ def of_transaction(txn: Transaction) -> Iterator[Item]:
     for limiter in txn.limiters.taken.values():
         if limiter.due_at == HAS_CAPACITY:
             yield from (
-                (LIMITER_HAS_CAPACITY, limiter.app, limiter.name, handler) for handler in limiter.held_routes
+                (LIMITER_HAS_CAPACITY, limiter.app, limiter.name, route) for route in limiter.held_routes
             )
         elif limiter.held_routes:
             times.append(limiter.due_at)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from perdure._shared.enums import StageStatus
 from perdure_server.core.attempts import leases
-from perdure_server.core.graph import routing
+from perdure_server.core.graph import routing, specs
 from perdure_server.core.model.route import parse
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
@@ -18,10 +18,16 @@ Change = Callable[[Run, Stage, Transaction], None]
 
 def try_other_code(run: Run, stage: Stage, txn: Transaction) -> None:
     """Make a STALLED workflow READY at once, if a worker is connected on whose code it has not stalled."""
-    if stage.status is StageStatus.STALLED:
-        route = parse(routing.first_route(stage))._replace(version=routing.required_version(stage))
-        if any(worker.serves(route) for worker in txn.workers(run.app)):
-            leases.offer_again(run, stage, txn.ctx, to_misfits=False)
+    if stage.status is not StageStatus.STALLED:
+        return
+    route, origin = parse(routing.first_route(stage)), specs.read(stage.spec).origin
+    workers = txn.workers(run.app)
+    if any(
+        worker.serves(route)
+        and not routing.narrower_route(run, stage, route, origin, worker, lambda: workers)
+        for worker in workers
+    ):
+        leases.offer_again(run, stage, txn.ctx, to_misfits=False)
 
 
 def widen(run: Run, stage: Stage, txn: Transaction) -> None:

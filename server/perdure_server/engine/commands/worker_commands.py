@@ -11,6 +11,7 @@ from perdure_server.core.attempts.tokens import Token
 from perdure_server.core.changes import EndedAttempt
 from perdure_server.core.coordination import early_turns
 from perdure_server.core.costs import CHUNK_COST, LINE_COST
+from perdure_server.core.graph import routing
 from perdure_server.core.model.run import Run
 from perdure_server.core.runs.fingerprints import FINGERPRINT_FACTOR, digest
 from perdure_server.core.workflows import history_pages, local_steps, local_terms
@@ -171,9 +172,8 @@ class _Result(_AttemptPart):
         # The comparison is false for NaN.
         if (seconds := self.message.busy_seconds) > 0 and stage:
             txn.busy_seconds.append((Queue(self.app, stage.handler), seconds))
-        misfits = stage.workflow.misfits if stage and stage.workflow else ()
         self._is_applied = results.report(run, self.token, self.message, self.digest, txn.ctx)
-        if stage and stage.workflow and stage.workflow.misfits is not misfits:
+        if stage and stage.workflow and stage.workflow.misfits and routing.may_try_other_code(stage.workflow):
             routing_commands.try_other_code(run, stage, txn)
         if self._is_applied and lease and early_turns.has_ended_at_once(run):
             txn.quick_calls[early_turns.queue_key_of(run)] += 1

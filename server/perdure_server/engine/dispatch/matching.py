@@ -6,6 +6,7 @@ tasks go to one worker together. A stage that a policy's limit blocks is *held*:
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from heapq import heappop, heappush, nsmallest
 from itertools import chain, islice
 
@@ -123,14 +124,13 @@ class Matcher:
         if stage.workflow is None and stage.step is None:
             return False
         origin = specs.read(stage.spec).origin if stage.step else ""
-        route = routing.narrower_route(run, stage, origin, task_request.handler_set.abilities)
-        if route is None or (
-            route.origin
-            and route.version == parse(stage.route).version
-            and routing.has_moved(route, self._txn.workers(run.app))
-        ):
+        worker, workers = task_request.handler_set.abilities, partial(self._txn.workers, run.app)
+        if (route := routing.narrower_route(run, stage, parse(stage.route), origin, worker, workers)) is None:
             return False
+
+        run_queue, queue = stage.run_queue_key, Queue(run.app, stage.route)
         fair_queue.move_to_route(run, stage, route.text, self._txn.ctx)
+        self._consider_next(run, run_queue, queue)
         return True
 
     def _limiters_of(self, run: Run, stage: Stage, offer: leases.Offer) -> Mapping[str, Policy]:

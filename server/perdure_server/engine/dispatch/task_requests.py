@@ -32,14 +32,13 @@ class HandlerSet:
         # Copy the messages, because a reference to any part of a protobuf request keeps the whole request in memory.
         self._request = wire.LeaseRequest(
             worker_id=request.worker_id,
+            session_id=request.session_id,
             handlers=request.handlers,
             queues=request.queues,
             code_id=request.code_id,
         )
         by_version = sorted(self._request.handlers, key=lambda each: each.version or 1)
-        self._offers = {
-            (each.name, each.version or 1): Offer.of(each, request.code_id) for each in by_version
-        }
+        self._offers = {(each.name, each.version or 1): Offer.of(each, _tags(request)) for each in by_version}
         self.handlers = list(dict.fromkeys(each.name for each in request.handlers))
         newest = {each.name: each for each in by_version}
         self._offers |= {(name, 0): self._offers[name, each.version or 1] for name, each in newest.items()}
@@ -57,7 +56,8 @@ class HandlerSet:
         return (
             own.handlers == request.handlers
             and own.queues == request.queues
-            and (own.worker_id, own.code_id) == (request.worker_id, request.code_id)
+            and (own.worker_id, own.session_id, own.code_id)
+            == (request.worker_id, request.session_id, request.code_id)
         )
 
     def can_take(self, route_text: str) -> bool:
@@ -90,6 +90,10 @@ class TaskRequest:
         self.handler_set = known if known is not None and known.is_in(request) else HandlerSet(app, request)
 
 
+def _tags(request: wire.LeaseRequest) -> tuple[str, str]:
+    return request.code_id, routes.tag_of(request.session_id or request.worker_id)
+
+
 def _abilities(request: wire.LeaseRequest, by_version: Sequence[wire.HandlerOffer]) -> Abilities:
     versions: dict[str, list[int]] = {}
     for each in by_version:
@@ -101,12 +105,12 @@ def _abilities(request: wire.LeaseRequest, by_version: Sequence[wire.HandlerOffe
         queues=listed,
         missing_queues={
             each.name: each.queue
-            for each in by_version
+            for each in {each.name: each for each in by_version}.values()
             if each.queue and each.queue not in listed and queues.EVERY_QUEUE not in listed
         },
         versions=versions,
         workflow_tags=[routes.tag_of(name) for name in versions],
-        tags=[request.code_id, routes.tag_of(request.worker_id)],
+        tags=_tags(request),
     )
 
 

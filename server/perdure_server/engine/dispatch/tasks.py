@@ -230,6 +230,8 @@ class _Grant:
         turn.entry_count = (workflow.lost_turn or workflow).entry_count
         turn.step_count = len(self.stage.children)
         turn.records.extend(page.records(payloads))
+        if self.stage.stop_reason is not None:
+            turn.is_stopping = True
         if workflow.version > 1:
             turn.version = workflow.version
         if workflow.patches:

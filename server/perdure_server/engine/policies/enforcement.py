@@ -18,6 +18,7 @@ from typing import NamedTuple
 from perdure._shared.enums import StageStatus
 from perdure_server.core.attempts import concurrency_slots, tokens
 from perdure_server.core.graph import fair_queue
+from perdure_server.core.model.route import is_plain
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.policies.limiter import HAS_CAPACITY, Limiter, health_of
@@ -215,6 +216,8 @@ class PolicyEnforcer:
             limiter = txn.limiters.taken.get((run.app, stage.limiter)) if stage.limiter else None
             if limiter is not None and stage.route not in limiter.held_routes:
                 limiter.held_routes.append(stage.route)
+                if not is_plain(stage.route):
+                    _drop_empty_routes(txn, limiter)
 
         now = txn.ctx.now
         for key, limiter in txn.limiters.taken.items():
@@ -332,3 +335,15 @@ def _audit(txn: Transaction, due: Collection[Limiter]) -> None:
                 limiter.retain_slot(each, stored[ended[each]].handler if ended[each] in stored else "", until)
             elif each in live:
                 limiter.leases[each] = is_probe
+
+
+def _drop_empty_routes(txn: Transaction, limiter: Limiter) -> None:
+    """Drop the routes that are not plain and hold no stage. No worker may ever ask for such a route again."""
+    changed = {stage.route for stage in txn.ctx.changes.stages if stage.limiter == limiter.name}
+    limiter.held_routes = [
+        route
+        for route in limiter.held_routes
+        if is_plain(route)
+        or route in changed
+        or work_reads.queued(txn.connection, limiter.app, route, limiter.name, 1, [])
+    ]

@@ -58,7 +58,7 @@ WORKFLOW = (
     "asked_to_stop_at", "spared", "unstopped", "held_compensation", "failed_at", "uncompensated", "stalls",
     "background_error", "restart", "restart_at", "next_input_size", "published", "published_at",
     "unmatched_names", "lost_turn", "label_changes", "first_chunk_on_cancel", "version", "code_id",
-    "code_since", "misfits",
+    "code_since", "misfits", "worker_tag",
 )  # fmt: skip
 STEP = (
     "number", "kind", "target", "asked_at", "input_size", "input_replaced", "entry_state", "entry",

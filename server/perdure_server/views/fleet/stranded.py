@@ -32,7 +32,10 @@ def routes(reader: ViewReader, _request: None) -> UnservedRoutes:
         elif route.is_to_one_worker:
             if not any(route.queue in each.queues for each in workers):
                 found.to_one_worker.append(text)
-        elif route.origin and routing.has_moved(route, workers):
+        elif route.origin and any(
+            each.serves(route._replace(origin="", caller="")) and routing.may_stand_in(each, route, workers)
+            for each in workers
+        ):
             found.too_narrow.append(text)
     return found
 

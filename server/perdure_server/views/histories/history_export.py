@@ -12,6 +12,7 @@ from perdure._shared import limits, validation
 from perdure._shared.errors import Conflict, InvalidRequest
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.workflow_pb2 import HistoryRecord
+from perdure_server.core.graph import routing
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.masking.masker import REDACTED, Masker
@@ -108,11 +109,12 @@ def _fragments_of(
     # Leave out the checksums of the context values that the workflow wrote, if secrets are masked. Code that is
     # replayed with placeholders may write other values than it first did, so the checksums would not match.
     shows_checksums = masker is None or not masker.has_secrets
+    version = routing.required_version(stage)
     # The summary is sent last, so that it is as recent as the records, which may grow between pages.
     summary = wire.WorkflowHistory(
         stage=masker.text(stage.name) if masker else stage.name,
         handler=stage.handler,
-        version=stage.workflow.version if stage.workflow.version > 1 else None,
+        version=None if version == 1 and stage.workflow.consumed else version,
         status=f"STAGE_STATUS_{stage.status}",
         code_failed=stage.workflow.failed_at > 0,
         replay_until=stage.workflow.consumed,

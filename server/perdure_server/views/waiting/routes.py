@@ -22,10 +22,14 @@ def why_unserved(reader: ViewReader, text: str) -> str:
 
 
 def _what_is_missing(reader: ViewReader, route: Route) -> str:
+    workers = [each.abilities for each in reader.workers]
+    listing = [each for each in workers if route.queue in each.queues]
+    if listing and not any(route.handler in each.origins for each in listing):
+        return "; the workers that list that queue lack the handler"
     if route.is_to_one_worker:
         return "; that is one worker's own queue, and the stage fails if the worker stays away for a lease period"
 
-    having = [each.abilities for each in reader.workers if route.handler in each.abilities.origins]
+    having = [each for each in workers if route.handler in each.origins]
     if (
         route.version
         and having

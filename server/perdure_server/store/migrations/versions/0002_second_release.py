@@ -291,7 +291,12 @@ def _add_routes() -> None:
     op.add_column(stages, sa.Column("route", Key, nullable=False, server_default=""))
     op.add_column(stages, sa.Column("workflow_version", sa.Integer))
     op.execute(f"UPDATE {stages} SET route = handler WHERE status = 'READY'")
-    op.execute(f"UPDATE {stages} SET workflow_version = 1 WHERE status IN ('SUSPENDED', 'STALLED')")
+    # Only workflows are ever SUSPENDED or STALLED, so those stages tell which handlers are workflows.
+    op.execute(
+        f"UPDATE {stages} SET workflow_version = 1 "
+        "WHERE status IN ('SUSPENDED', 'STALLED', 'READY', 'RUNNING', 'RETRY_SCHEDULED') "
+        f"AND (app, handler) IN (SELECT app, handler FROM {stages} WHERE status IN ('SUSPENDED', 'STALLED'))"
+    )
 
     op.drop_index("perdure_stages_queued", stages)
     op.drop_index("perdure_stages_ready", stages)
