@@ -23,6 +23,7 @@ _REST_FACTOR = 2
 _WORKERS_RENEWAL_SECONDS = 5
 # Changes of the worker list within this time are published together.
 _WORKERS_DEBOUNCE_SECONDS = 0.1
+_WITHDRAWAL_SECONDS = 0.5
 
 # RevokeKey waits `STALE_SECONDS` before it answers. The keys are read more often than that, so that even an idle
 # server has seen the revocation by then.
@@ -55,7 +56,7 @@ async def publish_workers(backend: Backend) -> None:
     """Store this server's list of workers for the other servers' views. The list expires if this server dies."""
     workers = backend.workers
     await workers.changed.wait()
-    while True:
+    while not workers.is_closed:
         workers.changed.clear()
         with suppress(PerdureError):
             await backend.writer.ask(
@@ -65,6 +66,14 @@ async def publish_workers(backend: Backend) -> None:
         await asyncio.sleep(_WORKERS_DEBOUNCE_SECONDS)
         with suppress(TimeoutError):
             await asyncio.wait_for(workers.changed.wait(), _WORKERS_RENEWAL_SECONDS)
+
+
+async def withdraw_workers(backend: Backend) -> None:
+    """Delete the list of a server that is stopping, so that no stage is kept for workers that may be gone."""
+    backend.workers.is_closed = True
+    with suppress(PerdureError, TimeoutError):
+        async with asyncio.timeout(_WITHDRAWAL_SECONDS):
+            await backend.writer.ask(PublishWorkers(backend.workers.server, {}, 0))
 
 
 async def keep_keys_revoked(backend: Backend) -> None:

@@ -101,6 +101,8 @@ async def serving(
         stack.push_async_callback(server.stop, _CALLS_GRACE_SECONDS)
         stack.callback(writer.close)
         stack.callback(router.close)
+        if database.shared:
+            stack.push_async_callback(maintenance.withdraw_workers, backend)
 
         log.info("listening on %s, with the database %s", address, database.name)
         yield Addresses(address, http.address)

@@ -61,6 +61,8 @@ class WorkerRegistry:
         # Set when a worker appears or changes its handlers, and when it is dropped at the end of a Lease call. It
         # is not set when a worker expires.
         self.changed = asyncio.Event()
+        # The server is stopping, and no longer tells the others of its workers.
+        self.is_closed = False
         # The applications in which a worker has appeared. Whoever has dealt with one removes it.
         self.apps_with_newcomers: set[str] = set()
 
