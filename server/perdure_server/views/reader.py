@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from perdure._shared import truncation
 from perdure._shared.errors import NotFound
-from perdure_server.core.model.route import is_plain, parse
+from perdure_server.core.model.route import Abilities, is_plain, parse
 from perdure_server.core.model.run import Run
 from perdure_server.store.errors import HalfWritten
 from perdure_server.store.queries import live_workers, run_reads, work_reads
@@ -28,7 +28,20 @@ class ViewReader:
 
     @cached_property
     def workers(self) -> list[LiveWorker]:
-        """The application's live workers on all servers."""
+        """The application's live workers on all servers, as people see them.
+
+        A worker that has just moved to another server is listed by both servers, and is counted once.
+        """
+        by_age = sorted(self._every_worker, key=lambda worker: worker.last_seen)
+        return list({(worker.worker_id, *worker.handlers): worker for worker in by_age}.values())
+
+    @cached_property
+    def abilities(self) -> list[Abilities]:
+        """What each live worker can take. Workers that have the same id may differ in that."""
+        return [worker.abilities for worker in self._every_worker]
+
+    @cached_property
+    def _every_worker(self) -> list[LiveWorker]:
         return live_workers.of_all_servers(self.connection, self.app, self.local, self.now)
 
     @cached_property
@@ -39,18 +52,13 @@ class ViewReader:
     @cached_property
     def served(self) -> frozenset[str]:
         """The plain routes that some worker serves, and those among `special_routes`."""
-        plain = (
-            handler
-            for worker in self.workers
-            for handler in worker.handlers
-            if handler not in worker.abilities.missing_queues
-        )
+        plain = (name for each in self.abilities for name in each.origins if name not in each.missing_queues)
         return frozenset([*plain, *filter(self.serves, self.special_routes)])
 
     def serves(self, route: str) -> bool:
         if is_plain(route):
             return route in self.served
-        return any(worker.abilities.serves(parse(route)) for worker in self.workers)
+        return any(each.serves(parse(route)) for each in self.abilities)
 
     def runs(self, run_ids: Iterable[str]) -> list[Run]:
         """Read runs without their stages or context, leaving out those of other applications.

@@ -136,6 +136,8 @@ def needs_newer_worker(run: Run, stage: Stage, offer: Offer, ctx: DecisionContex
         return False
 
     stage.lease = None
+    routing.note_turn(stage.workflow, *offer.tags)
+    routing.note_misfit(stage.workflow)
     why = "its history began on a worker with a newer release of Perdure than the one that asked for it"
     stall(run, stage, f"{why}; upgrade every worker that serves {stage.handler!r}", ctx, NEEDS_NEWER_WORKER)
     return True

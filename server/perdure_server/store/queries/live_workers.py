@@ -70,10 +70,5 @@ def of_others(connection: Connection, app: str, server: str, now: float) -> list
 
 
 def of_all_servers(connection: Connection, app: str, local: LocalWorkers, now: float) -> list[LiveWorker]:
-    """Return the application's live workers. One that has just moved to another server is counted once."""
-    by_age = sorted(
-        [*local.workers, *of_others(connection, app, local.server, now)], key=lambda each: each.last_seen
-    )
-    return list(
-        {(worker.worker_id, *worker.abilities.queues, *worker.handlers): worker for worker in by_age}.values()
-    )
+    """Return the application's live workers. One that has just moved to another server is there twice."""
+    return [*local.workers, *of_others(connection, app, local.server, now)]

@@ -83,7 +83,7 @@ def backlog(reader: ViewReader, _request: None) -> Backlog:
         if handler not in worker.abilities.missing_queues
     )
     for route in filter(reader.serves, reader.special_routes):
-        serving[route] = sum(worker.abilities.serves(parse(route)) for worker in reader.workers)
+        serving[route] = sum(each.serves(parse(route)) for each in reader.abilities)
     queues = {route: QueueView(route, 0, 0, count) for route, count in serving.items()}
     for route, depth, since in reader.connection.execute(
         _QUEUES, {"app": reader.app, "served": list(serving)}

@@ -22,7 +22,7 @@ class UnservedRoutes(NamedTuple):
 
 
 def routes(reader: ViewReader, _request: None) -> UnservedRoutes:
-    found, workers = UnservedRoutes([], []), [each.abilities for each in reader.workers]
+    found, workers = UnservedRoutes([], []), reader.abilities
     for text in reader.special_routes:
         if reader.serves(text):
             continue

@@ -43,7 +43,7 @@ def of_versioned_workflows(reader: ViewReader, _request: None) -> list[wire.Vers
 def _versions(reader: ViewReader) -> list[wire.VersionView]:
     rows = reader.connection.execute(_COUNTS, {"app": reader.app})
     open_runs = Counter({(name, version): count for name, version, count in rows})
-    offered = [each for worker in reader.workers for each in worker.abilities.versions.items()]
+    offered = [each for worker in reader.abilities for each in worker.versions.items()]
     workers = Counter((name, version) for name, versions in offered for version in versions)
     highest = {(name, max(versions)) for name, versions in offered}
     return [

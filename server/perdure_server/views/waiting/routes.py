@@ -22,7 +22,7 @@ def why_unserved(reader: ViewReader, text: str) -> str:
 
 
 def _what_is_missing(reader: ViewReader, route: Route) -> str:
-    workers = [each.abilities for each in reader.workers]
+    workers = reader.abilities
     listing = [each for each in workers if route.queue in each.queues]
     if listing and not any(route.handler in each.origins for each in listing):
         return "; the workers that list that queue lack the handler"
