@@ -71,14 +71,25 @@ class Backend:
             await asyncio.sleep(_HALF_WRITTEN_SECONDS)
         raise Overloaded("the server is still storing a large change to the run")
 
-    async def _view(
+    async def read_briefly(
         self, caller: Caller, read: Callable[[ViewReader, Request], View], request: Request
+    ) -> View:
+        """Like `view`, for a few index lookups that read no run. They need not wait for the log to be truncated."""
+        return await self._view(caller, read, request, is_brief=True)
+
+    async def _view(
+        self,
+        caller: Caller,
+        read: Callable[[ViewReader, Request], View],
+        request: Request,
+        *,
+        is_brief: bool = False,
     ) -> View:
         reservation = await self._reader_threads.take(caller.fairness_key)
         local = self.workers.local(caller.app)
 
         def run_read() -> View:
-            with self.database.viewing() as connection:
+            with self.database.reading() if is_brief else self.database.viewing() as connection:
                 return read(ViewReader(connection, caller.app, self.writer.now(), local), request)
 
         reading = detached(asyncio.get_running_loop().run_in_executor(self._readers, run_read))

@@ -246,6 +246,8 @@ def test_spoilt_requests_in_a_row_are_served_or_refused(target):
     @given(st.tuples(*map(spoilt_requests, METHODS)))
     def check(requests):
         things = Things(target.caller)
+        # This start must come first, or a spoilt one could take its idempotency key.
+        things.request("StartRuns")
         for request in sorted(requests, key=lambda each: each[0].startswith(("Rerun", "Delete"))):
             send_spoilt(target, things, *request)
         target.follow_up(things)
