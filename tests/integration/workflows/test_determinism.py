@@ -25,7 +25,7 @@ from perdure_server.core.policies.rules import Policies
 from perdure_server.core.runs import control, starting, timers
 from perdure_server.core.waits import signal_delivery
 from perdure_server.core.workflows import history_pages
-from perdure_server.engine.dispatch.task_requests import Queue, TaskRequest
+from perdure_server.engine.dispatch.task_requests import TaskRequest
 from perdure_server.engine.dispatch.tasks import TaskBatch
 from tests.support import programs
 from tests.support.cluster import ROOT
@@ -59,7 +59,7 @@ class InMemory:
 
     def lease(self, stage, offer):
         hand = TaskBatch(TaskRequest("app", wire.LeaseRequest(worker_id="w", handlers=[offer])))
-        hand.try_lease(self.run, stage, Queue("app", offer.name), self.ctx)
+        hand.try_lease(self.run, stage, hand.task_request.handler_set.offer_for(stage), self.ctx)
         self.commit()
         (task,) = hand.tasks({key: self.payloads[key] for key in hand.payload_keys()}, "timeline")
         return Token.parse(task.lease_token), task
