@@ -40,6 +40,7 @@ from perdure._definitions.options import AwaitApproval, Debounce, Poll, Retry
 from perdure._definitions.pipeline import Pipeline
 from perdure._definitions.stage import Stage
 from perdure._local.embedded import embedded
+from perdure._payloads.blob import Blob
 from perdure._shared.enums import (
     AttemptOutcome,
     CancelReason,
@@ -55,6 +56,7 @@ from perdure._shared.enums import (
 from perdure._shared.errors import (
     BatchError,
     Conflict,
+    DataLoss,
     Failure,
     HistoryMismatch,
     InvalidRequest,
@@ -79,6 +81,7 @@ __all__ = [
     "AttemptView",
     "AwaitApproval",
     "BatchError",
+    "Blob",
     "Breaker",
     "CancelReason",
     "CancellationToken",
@@ -86,6 +89,7 @@ __all__ = [
     "Client",
     "Conflict",
     "Context",
+    "DataLoss",
     "Debounce",
     "DecisionView",
     "DeliveryOutcome",

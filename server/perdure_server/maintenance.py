@@ -2,16 +2,33 @@
 
 import asyncio
 import logging
+import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from sqlalchemy import Connection
 
 from perdure._shared.enums import Role
-from perdure._shared.errors import PerdureError
+from perdure._shared.errors import Overloaded, PerdureError
 from perdure_server.engine.commands import policy_changes
-from perdure_server.engine.commands.maintenance_commands import PublishWorkers, Purge, RevokeAgain
+from perdure_server.engine.commands.blob_commands import Collect
+from perdure_server.engine.commands.maintenance_commands import (
+    ObjectToKey,
+    PublishWorkers,
+    Purge,
+    RevokeAgain,
+)
 from perdure_server.rpc.auth.access import Caller
 from perdure_server.rpc.backend import Backend
+from perdure_server.store.backends import backups
+from perdure_server.store.blobs.blob_store import BlobStore
 from perdure_server.store.database import STALE_SECONDS
+from perdure_server.store.encryption import state
+from perdure_server.store.encryption.rekey import PROPOSAL_CHECK_SECONDS
+from perdure_server.store.queries import blob_references, blobs
 
 log = logging.getLogger("perdure.server")
 
@@ -30,6 +47,11 @@ _WITHDRAWAL_SECONDS = 0.5
 _KEY_READING_SECONDS = STALE_SECONDS * 2 / 3
 _KEYLESS_READING_SECONDS = 2
 
+_BLOB_CHECK_SECONDS, _BLOB_RETRY_SECONDS = 1, 5
+_SERVER = Caller("", Role.ADMIN, fairness_key=None)
+
+T = TypeVar("T")
+
 
 async def purge(backend: Backend, retention: float | None) -> None:
     """Delete expired rows in batches, including the runs that ended more than `retention` seconds ago."""
@@ -45,10 +67,9 @@ async def purge(backend: Backend, retention: float | None) -> None:
 
 async def finish_policy_changes(backend: Backend) -> None:
     """Apply the changes of policies that a crash or a restore has interrupted."""
-    caller = Caller("", Role.ADMIN, fairness_key=None)
     while True:
         with suppress(PerdureError):
-            await backend.run_script(caller, policy_changes.interrupted(backend.writer.now()))
+            await backend.run_script(_SERVER, policy_changes.interrupted(backend.writer.now()))
         await asyncio.sleep(policy_changes.CHECK_SECONDS)
 
 
@@ -89,3 +110,51 @@ async def keep_keys_revoked(backend: Backend) -> None:
                     key.app,
                 )
         await asyncio.sleep(_KEY_READING_SECONDS if keyring.has_had_keys else _KEYLESS_READING_SECONDS)
+
+
+async def delete_blobs(backend: Backend, store: BlobStore) -> None:
+    """Delete the blobs that nothing refers to. A blob's row goes last, so a crash leaves work and not garbage."""
+    while True:
+        try:
+            is_due = partial(blob_references.is_anything_due, now=backend.writer.now())
+            while await _read(backend, is_due) and await _delete_some_blobs(backend, store):
+                pass
+        except PerdureError as error:
+            # An outage of the database is logged elsewhere.
+            log.log(
+                logging.WARNING if isinstance(error, Overloaded) else logging.DEBUG,
+                "cannot delete blobs yet: %s",
+                error,
+            )
+            await asyncio.sleep(_BLOB_RETRY_SECONDS)
+        await asyncio.sleep(_BLOB_CHECK_SECONDS)
+
+
+async def _delete_some_blobs(backend: Backend, store: BlobStore) -> bool:
+    store_id = await asyncio.to_thread(lambda: store.id)
+    marked = await _read(backend, partial(blobs.marked_for_deletion, store_id=store_id))
+    # A backup that began before these blobs were marked may still have to copy them.
+    if marked and backend.database.path and backups.is_in_progress(backend.database.path):
+        marked = []
+    for blob_id in marked:
+        await asyncio.to_thread(store.delete, blob_id)
+    return await backend.writer.ask(Collect(marked)) or bool(marked)
+
+
+async def answer_rekeys(backend: Backend) -> None:
+    """Stop a rekey from switching the database to a key that this server does not have."""
+    key_file, server = backend.database.key_file, f"a running server on {socket.gethostname()}"
+    reason = f"{server} has no --encryption-key-file; restart it with that option first"
+    if key_file is not None:
+        reason = f"{server} does not find the new key in its {key_file.path}; add the key to that file first"
+
+    while True:
+        with suppress(PerdureError):
+            key_id = await _read(backend, state.unanswered_proposal)
+            if key_id and not (key_file and key_file.find(key_id)):
+                await backend.writer.ask(ObjectToKey(key_id, reason))
+        await asyncio.sleep(PROPOSAL_CHECK_SECONDS)
+
+
+async def _read(backend: Backend, read: Callable[[Connection], T]) -> T:
+    return await backend.read_briefly(_SERVER, lambda reader, _: read(reader.connection), None)

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
@@ -25,7 +26,10 @@ from perdure_server.rpc.calls import Calls
 from perdure_server.rpc.listening import Protection as Protection
 from perdure_server.rpc.routing import Router
 from perdure_server.rpc.worker_registry import WorkerRegistry
+from perdure_server.store import tables
+from perdure_server.store.blobs.blob_store import BlobStore, open_store
 from perdure_server.store.database import Database
+from perdure_server.store.encryption.key_file import KeyFile
 
 log = logging.getLogger("perdure.server")
 
@@ -46,6 +50,9 @@ class Settings:
     # If True, the `http` port is opened only once an address on it is asked for, which keeps tests quick.
     is_http_lazy: bool = False
     retention: float | None = None
+    # A folder or an S3 URL. The default is a folder beside a SQLite database, and no store on PostgreSQL.
+    blobs: str | None = None
+    encryption_key_file: Path | None = None
     protection: Protection = field(default_factory=Protection)
     # If True, only the process that the server is embedded in may call the server.
     private: bool = False
@@ -72,15 +79,18 @@ async def serving(
 ) -> AsyncIterator[Addresses]:
     """Run a server for the length of the block, and yield its addresses. `scratch` is passed on to `Database`."""
     async with AsyncExitStack() as stack:
-        database = Database(settings.db, scratch=scratch)
+        key_file = KeyFile(settings.encryption_key_file) if settings.encryption_key_file else None
+        database = Database(settings.db, scratch=scratch, key_file=key_file)
         stack.callback(database.close)
+        _check_encryption(database)
+        blob_store = open_store(settings.blobs, database.path)
 
         engine = Engine(database, settings.lease_seconds, Random())
         writer = make_writer(engine, database)
         stack.push_async_callback(writer.stop, _WRITER_GRACE_SECONDS)
         workers = WorkerRegistry(secrets.token_hex(8), settings.lease_seconds)
         engine.local_workers = workers.local
-        backend = Backend(database, writer, workers, lambda: http.public_url())
+        backend = Backend(database, writer, workers, blob_store, lambda: http.public_url())
         stack.callback(backend.close)
         calls = Calls(backend)
 
@@ -95,7 +105,7 @@ async def serving(
         http = await stack.enter_async_context(_HttpPort(settings, engine, backend, calls))
         if settings.http and not settings.is_http_lazy:
             await http.open()
-        _start_maintenance(stack, settings, engine, backend)
+        _start_maintenance(stack, settings, engine, backend, blob_store)
 
         await server.start()
         stack.push_async_callback(server.stop, _CALLS_GRACE_SECONDS)
@@ -155,9 +165,20 @@ class _HttpPort(AsyncExitStack):
         log.info("the dashboard, health and metrics are at %s://%s", self._scheme, self.address)
 
 
-def _start_maintenance(stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend) -> None:
+def _check_encryption(database: Database) -> None:
+    key_ids = database.require_keys().key_ids
+    if len(key_ids) > 1:
+        what = "is not encrypted yet" if tables.UNENCRYPTED in key_ids else "still has an earlier key"
+        log.warning("some of the data that was stored earlier %s; run `perdure db rekey`", what)
+
+
+def _start_maintenance(
+    stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend, blob_store: BlobStore | None
+) -> None:
     jobs = [maintenance.purge(backend, settings.retention), maintenance.finish_policy_changes(backend)]
-    jobs.append(Rerouter(backend, engine).run())
+    jobs += [Rerouter(backend, engine).run(), maintenance.answer_rekeys(backend)]
+    if blob_store is not None:
+        jobs.append(maintenance.delete_blobs(backend, blob_store))
     if backend.database.shared:
         notifier = Notifier(backend.database, backend.writer, backend.workers.server)
         engine.observers.append(notifier.observe)

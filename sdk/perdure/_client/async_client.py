@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from perdure._client.base import BaseClient
+from perdure._client.blobs import AsyncBlobs
 from perdure._client.drivers import AsyncDriver
 from perdure._client.entities import AsyncEntity
 from perdure._client.keys import AsyncKeys
@@ -38,6 +39,11 @@ class AsyncClient(BaseClient, AsyncDriver):
     def policies(self) -> AsyncPolicies:
         """The calls that manage policies, which are retries, timeouts and limits that the server enforces."""
         return AsyncPolicies(self)
+
+    @property
+    def blobs(self) -> AsyncBlobs:
+        """See `Client.blobs`."""
+        return AsyncBlobs(self)
 
     @property
     def webhooks(self) -> AsyncWebhooks:

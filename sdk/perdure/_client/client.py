@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from perdure._client.base import BaseClient
+from perdure._client.blobs import Blobs
 from perdure._client.drivers import BlockingDriver
 from perdure._client.entities import Entity
 from perdure._client.keys import Keys
@@ -47,6 +48,11 @@ class Client(BaseClient, BlockingDriver):
     def policies(self) -> Policies:
         """The calls that manage policies, which are retries, timeouts and limits that the server enforces."""
         return Policies(self)
+
+    @property
+    def blobs(self) -> Blobs:
+        """The calls that upload and find blobs outside payloads."""
+        return Blobs(self)
 
     @property
     def webhooks(self) -> Webhooks:

@@ -2,17 +2,25 @@
 
 A call is a generator that does no I/O. It yields a `Call` for each RPC that it needs, and is sent the reply, or has
 the error thrown into it. `BlockingDriver` and `AsyncDriver` run such generators and make the RPCs.
+
+If a request refers to blobs that were made in this process, the driver first uploads them. It holds them until the
+request has been answered, and so a refused request leaves no blob behind.
 """
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable, Coroutine, Generator
-from functools import wraps
+from functools import cached_property, partial, wraps
 from types import MethodType
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 from google.protobuf.message import Message
 
+from perdure._client.request_ids import request_id
+from perdure._payloads import blob_sources
+from perdure._payloads.blob import BlobServer, current_server
+from perdure._payloads.blob_sources import Source
 from perdure._rpc.transport import Connection
 from perdure._shared.errors import PerdureError
 
@@ -35,7 +43,15 @@ class Pause(NamedTuple):
     seconds: float
 
 
-CallSequence = Generator[Call | Pause, Any, T]
+class Upload(NamedTuple):
+    """A blob for the driver to upload, and to hold for this long."""
+
+    source: Source
+    hold_seconds: float
+
+
+Action = Call | Pause | Upload
+CallSequence = Generator[Action, Any, T]
 
 
 class Connected:
@@ -43,6 +59,34 @@ class Connected:
 
     _connection: Connection
     _timeout: float
+
+    @cached_property
+    def _blob_server(self) -> BlobServer:
+        return BlobServer(partial(self._connection.blobs.read_part, seconds=self._timeout))
+
+    def _advance(self, step: Callable[[Any], Action], outcome: Any) -> Action:
+        """Run a `CallSequence` up to its next call. The blobs that it decodes are read from this object's server."""
+        token = current_server.set(self._blob_server)
+        try:
+            return step(outcome)
+        finally:
+            current_server.reset(token)
+
+    def _upload(
+        self,
+        sources: list[Source],
+        hold_seconds: float = 0,
+        raise_if_cancelled: Callable[[], None] = lambda: None,
+    ) -> str:
+        """Upload blobs, and return the name of their holder."""
+        holder = request_id()
+        try:
+            for source in sources:
+                self._connection.blobs.upload(source, holder, hold_seconds, self._timeout, raise_if_cancelled)
+        except BaseException:
+            self._connection.blobs.release(holder)
+            raise
+        return holder
 
 
 class SubClient(Connected):
@@ -55,21 +99,32 @@ class SubClient(Connected):
 class BlockingDriver(Connected):
     """Runs a `CallSequence` on the calling thread."""
 
-    def _perform(self, call: Call | Pause) -> Any:
+    def _perform(self, call: Action) -> Any:
         if isinstance(call, Pause):
             return time.sleep(call.seconds)
-        return self._connection.call(call.method, call.request, call.seconds or self._timeout)
+        if isinstance(call, Upload):
+            return self._upload([call.source], call.hold_seconds)
+
+        send = partial(self._connection.call, call.method, call.request, call.seconds or self._timeout)
+        if not (sources := blob_sources.named_in(call.request)):
+            return send()
+
+        holder = self._upload(sources)
+        try:
+            return send()
+        finally:
+            self._connection.blobs.release(holder)
 
     def _drive(self, calls: CallSequence[T]) -> T:
         try:
-            call = next(calls)
+            call = self._advance(calls.send, None)
             while True:
                 try:
                     reply = self._perform(call)
                 except PerdureError as error:
-                    call = calls.throw(error)
+                    call = self._advance(calls.throw, error)
                 else:
-                    call = calls.send(reply)
+                    call = self._advance(calls.send, reply)
         except StopIteration as finished:
             result: T = finished.value
             return result
@@ -78,21 +133,44 @@ class BlockingDriver(Connected):
 class AsyncDriver(Connected):
     """Runs a `CallSequence` on the running event loop."""
 
-    async def _perform(self, call: Call | Pause) -> Any:
+    async def _perform(self, call: Action) -> Any:
         if isinstance(call, Pause):
             return await asyncio.sleep(call.seconds)
-        return await self._connection.call_async(call.method, call.request, call.seconds or self._timeout)
+        if isinstance(call, Upload):
+            return await self._upload_on_thread([call.source], call.hold_seconds)
+
+        send = partial(self._connection.call_async, call.method, call.request, call.seconds or self._timeout)
+        if not (sources := blob_sources.named_in(call.request)):
+            return await send()
+
+        holder = await self._upload_on_thread(sources)
+        try:
+            return await send()
+        finally:
+            await asyncio.to_thread(self._connection.blobs.release, holder)
+
+    async def _upload_on_thread(self, sources: list[Source], hold_seconds: float = 0) -> str:
+        has_left = threading.Event()
+
+        def raise_if_cancelled() -> None:
+            if has_left.is_set():
+                raise PerdureError("the upload was cancelled")
+
+        try:
+            return await asyncio.to_thread(self._upload, sources, hold_seconds, raise_if_cancelled)
+        finally:
+            has_left.set()
 
     async def _drive(self, calls: CallSequence[T]) -> T:
         try:
-            call = next(calls)
+            call = self._advance(calls.send, None)
             while True:
                 try:
                     reply = await self._perform(call)
                 except PerdureError as error:
-                    call = calls.throw(error)
+                    call = self._advance(calls.throw, error)
                 else:
-                    call = calls.send(reply)
+                    call = self._advance(calls.send, reply)
         except StopIteration as finished:
             result: T = finished.value
             return result

@@ -9,6 +9,7 @@ from perdure._client.deadlines import Deadline
 from perdure._client.drivers import AsyncDriver, BlockingDriver, CallSequence
 from perdure._client.views import run_status
 from perdure._definitions.arguments import Duration
+from perdure._payloads.blob import from_reference
 from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest, Unavailable
 from perdure.v1.stream_service_pb2 import ReadStreamRequest
@@ -69,6 +70,11 @@ class StreamReader:
         # A run that has ended can add nothing, so the rest of its stream is read whatever the time.
         self._is_late = deadline.has_passed and not run_status(reply.status).is_terminal
         return [
-            Chunk(each.offset, json.loads(each.value_json), each.stage, each.is_reset)
+            Chunk(
+                each.offset,
+                json.loads(each.value_json, object_hook=from_reference),
+                each.stage,
+                each.is_reset,
+            )
             for each in reply.chunks
         ]

@@ -12,6 +12,7 @@ from perdure._definitions.arguments import (
 )
 from perdure._definitions.stage import HandlerOrName, Stage, handler_name, stage_messages
 from perdure._definitions.stage_options import StageOptions, WaitOptions
+from perdure._payloads import blob_sources
 from perdure._payloads.codec import Packed, pack_entry, revealed
 from perdure._shared import truncation
 from perdure._shared.errors import InvalidRequest
@@ -42,10 +43,13 @@ class Pipeline:
             result=None if result is None else sendable_text(result, "result"),
         )
         _overlay(self._message, labels, values, secrets)
+        # The pipeline may outlive the `Blob` objects in it, whose contents have yet to be uploaded.
+        self._blob_sources = blob_sources.named_in(self._message)
 
     def add(self, *stages: Stage) -> Self:
         """Add `Stage` objects."""
-        self._message.stages.extend(stage_messages(stages))
+        self._message.stages.extend(messages := stage_messages(stages))
+        self._blob_sources += [source for each in messages for source in blob_sources.named_in(each)]
         return self
 
     def stage(

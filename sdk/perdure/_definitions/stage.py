@@ -14,6 +14,7 @@ from perdure._definitions.stage_options import (
     refuse_unknown,
     shows_keywords,
 )
+from perdure._payloads import blob_sources
 from perdure._payloads.codec import PLAIN, Packed
 from perdure._shared import truncation
 from perdure._shared.errors import InvalidRequest
@@ -55,6 +56,8 @@ class Stage:
             )
         if isinstance(handler, Handler) and not self._message.queue:
             self._message.queue = handler._offer.queue
+        # The stage may outlive the `Blob` objects in its input, whose contents have yet to be uploaded.
+        self._blob_sources = blob_sources.named_in(self._message)
 
     @property
     def input(self) -> Any:

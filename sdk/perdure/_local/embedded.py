@@ -1,10 +1,12 @@
 """`embedded`: a server and a worker inside the calling process."""
 
 import asyncio
+import os
 import sys
 import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, closing
+from pathlib import Path
 from typing import Any
 
 from perdure._app.app import App
@@ -33,6 +35,8 @@ class embedded:
 
     `http` opens an HTTP port, such as "127.0.0.1:7421", and `public_url` says where others reach it. Without `listen`,
     that port serves only signed addresses and webhooks.
+
+    `blobs` and `encryption_key_file` are as `--blobs` and `--encryption-key-file` of `perdure server`.
     """
 
     _worker_type = Worker
@@ -46,6 +50,8 @@ class embedded:
         http: str | None = None,
         public_url: str | None = None,
         api_key: str | None = None,
+        blobs: str | os.PathLike[str] | None = None,
+        encryption_key_file: str | os.PathLike[str] | None = None,
         lease_seconds: Duration = 30,
         queues: str | Iterable[str] = (),
         slots: int = 100,
@@ -61,6 +67,8 @@ class embedded:
             "private": not listen,
             "http": http,
             "needs_http": True,
+            "blobs": None if blobs is None else os.fspath(blobs),
+            "encryption_key_file": None if encryption_key_file is None else Path(encryption_key_file),
         }
         self._public_url = public_url
         self._worker: Worker | None = None

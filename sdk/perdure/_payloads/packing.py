@@ -9,6 +9,7 @@ import pydantic_core
 
 from perdure._payloads import shapes
 from perdure._payloads.annotations import Annotation, annotation_of
+from perdure._payloads.blob import from_reference, with_blobs
 from perdure._payloads.decode import restoring
 from perdure._payloads.decode.restoring import Restoration
 from perdure._payloads.encode import writing
@@ -16,7 +17,7 @@ from perdure._payloads.encode.describing import SECRETS, Description, PossibleLo
 from perdure._payloads.encode.round_trip import RoundTrip
 from perdure._payloads.errors import PayloadError, path
 from perdure._payloads.hint_tracking import HintTracker
-from perdure._shared import validation
+from perdure._shared import blob_format, validation
 from perdure._shared.errors import InvalidRequest
 
 _ERRORS_SHOWN = 5
@@ -133,8 +134,9 @@ def revealed(secret: Any) -> Any:
 def _validated(text: str, annotation: Annotation | None, field: str) -> Any:
     try:
         if annotation is None:
-            return json.loads(text)
-        return annotation.adapter.validate_json(text, by_alias=True, by_name=True)
+            return json.loads(text, object_hook=from_reference if blob_format.KEY in text else None)
+        value = annotation.adapter.validate_json(text, by_alias=True, by_name=True)
+        return with_blobs(value) if blob_format.KEY in text else value
     except pydantic.ValidationError as error:
         problems = [f"{path(field, each['loc'])}: {each['msg']}" for each in error.errors()[:_ERRORS_SHOWN]]
         raise InvalidRequest("; ".join(problems)) from None

@@ -19,6 +19,7 @@ from uuid import UUID
 import pydantic
 import pydantic_core
 
+from perdure._payloads.blob import Blob
 from perdure._payloads.errors import PayloadError
 
 # The prefix of this SDK's hints. Hints with another prefix come from another SDK, and are ignored.
@@ -51,6 +52,7 @@ SCALARS: dict[str, type] = {
     "UUID": UUID,
     "bytes": bytes,
     "Path": Path,
+    "Blob": Blob,
 }
 # The zone of a time whose `tzinfo` is neither a `ZoneInfo` nor an offset of whole minutes.
 UNKNOWN_ZONE = "?"

@@ -19,6 +19,7 @@ _ALWAYS_THE_SERVERS = {
     StatusCode.NOT_FOUND,
     StatusCode.ALREADY_EXISTS,
     StatusCode.FAILED_PRECONDITION,
+    StatusCode.DATA_LOSS,
 }
 # These statuses come from the server, unless gRPC made them from a proxy's HTTP status 401 or 403.
 _THE_SERVERS_UNLESS_HTTP = {

@@ -17,6 +17,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from perdure._rpc import first_release
+from perdure._rpc.blob_transfers import BlobTransfers
 from perdure._rpc.channel import Channel, GiveUp
 from perdure._rpc.overdue import CHECK_SECONDS
 from perdure._shared import limits, validation
@@ -67,6 +68,7 @@ class Connection:
         self._closed = False
         # Set once the server is known to be newer than the first release. See `first_release.py`.
         self._is_server_checked = False
+        self.blobs = BlobTransfers(self.call)
 
     @property
     def address(self) -> str:

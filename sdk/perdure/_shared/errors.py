@@ -73,6 +73,10 @@ class Overloaded(Unavailable):
     """The server is running, but it or the run is too busy for this request. The request was not applied."""
 
 
+class DataLoss(PerdureError):
+    """Stored data that the request needs has been altered, damaged or lost. Trying again will not help."""
+
+
 class RunFailed(PerdureError):
     """The run ended FAILED. `stage`, `code`, `message` and `details` describe its first failure."""
 

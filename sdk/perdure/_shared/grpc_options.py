@@ -3,6 +3,7 @@
 from perdure._shared import limits
 from perdure.v1 import (
     batch_service_pb2,
+    blob_service_pb2,
     entity_service_pb2,
     key_service_pb2,
     log_service_pb2,
@@ -22,6 +23,7 @@ SERVICES = [
     outline_service_pb2.DESCRIPTOR.services_by_name["OutlineService"],
     log_service_pb2.DESCRIPTOR.services_by_name["LogService"],
     stream_service_pb2.DESCRIPTOR.services_by_name["StreamService"],
+    blob_service_pb2.DESCRIPTOR.services_by_name["BlobService"],
     schedule_service_pb2.DESCRIPTOR.services_by_name["ScheduleService"],
     policy_service_pb2.DESCRIPTOR.services_by_name["PolicyService"],
     web_service_pb2.DESCRIPTOR.services_by_name["WebService"],

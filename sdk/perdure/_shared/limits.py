@@ -7,6 +7,9 @@ PAYLOAD_BYTES = 2 * MIB
 # For a payload and its hints together. The margin lets a payload of the largest size still have hints.
 HINTED_PAYLOAD_BYTES = PAYLOAD_BYTES + 16 * KIB
 PAYLOAD_DEPTH = 100
+BLOB_BYTES = 5 * 1024 * MIB
+BLOB_PART_BYTES = MIB
+BLOB_HOLD_SECONDS = 30 * 86400
 CONTEXT_BYTES = MIB
 HINTED_CONTEXT_BYTES = CONTEXT_BYTES + 16 * KIB
 PROGRESS_BYTES = 256 * KIB

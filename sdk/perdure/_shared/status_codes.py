@@ -17,6 +17,7 @@ _STATUSES: dict[type[errors.PerdureError], StatusCode] = {
     errors.Unanswered: StatusCode.DEADLINE_EXCEEDED,
     errors.Overloaded: StatusCode.RESOURCE_EXHAUSTED,
     errors.Unavailable: StatusCode.UNAVAILABLE,
+    errors.DataLoss: StatusCode.DATA_LOSS,
 }
 
 # gRPC itself gives these statuses for a broken connection. When the server gives one, its message begins with

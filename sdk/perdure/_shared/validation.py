@@ -15,12 +15,17 @@ BAD_PAGE_TOKEN = "page_token must be empty, or come from the previous page"
 
 CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 JSON_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_UNITS = ((1024 * limits.MIB, "GiB"), (limits.MIB, "MiB"), (limits.KIB, "KiB"), (1, "B"))
 
 
 def check_size(size: int, limit: int, field: str) -> None:
     if size > limit:
-        rounded = f"{limit // limits.MIB} MiB" if limit >= limits.MIB else f"{limit // limits.KIB} KiB"
-        raise TooLarge(f"{field} is {size} bytes, over the limit of {limit} bytes ({rounded})")
+        unit, name = next(each for each in _UNITS if limit >= each[0])
+        is_payload = limit in (limits.PAYLOAD_BYTES, limits.HINTED_PAYLOAD_BYTES)
+        advice = "; send large data as a Blob" if is_payload else ""
+        raise TooLarge(
+            f"{field} is {size} bytes, over the limit of {limit} bytes ({limit // unit} {name}){advice}"
+        )
 
 
 def check_count(count: int, limit: int, field: str) -> None:

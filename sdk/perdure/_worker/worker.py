@@ -127,7 +127,7 @@ class Worker:
             self._connection,
             self._slots,
             self._threads,
-            partial(call_in_process, processes),
+            partial(call_in_process, processes, self._connection),
             self._backup_renewer,
             self._on_stopped,
             self._queues.own,

@@ -37,6 +37,22 @@ Labels = Annotated[
 Db = Annotated[
     str, typer.Option(envvar="PERDURE_DB", metavar="URL", help="sqlite:///FILE or postgresql://...")
 ]
+Blobs = Annotated[
+    str | None,
+    typer.Option(
+        envvar="PERDURE_BLOBS",
+        metavar="FOLDER|URL",
+        help="Where blobs are kept: a folder, or s3://BUCKET/PREFIX. The default is a folder beside a SQLite file.",
+    ),
+]
+EncryptionKeyFile = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="PERDURE_ENCRYPTION_KEY_FILE",
+        metavar="FILE",
+        help="The key with which stored data is encrypted.",
+    ),
+]
 Listen = Annotated[
     str, typer.Option(envvar="PERDURE_LISTEN", metavar="HOST:PORT", help="The address for gRPC.")
 ]

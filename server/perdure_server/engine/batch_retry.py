@@ -12,11 +12,11 @@ import logging
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from perdure._shared.errors import PerdureError
+from perdure._shared.errors import DataLoss, PerdureError
 from perdure_server.engine.batch import Answers
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.lock_retry import LockRetries
-from perdure_server.store.errors import Contended
+from perdure_server.store.errors import Contended, Damaged
 
 log = logging.getLogger("perdure.server")
 
@@ -63,6 +63,8 @@ def commit_alone(
         return try_commit([command], now, with_background=False, wait_for_locks=wait_for_locks)
     except Contended:
         raise
+    except Damaged as error:
+        return {command: DataLoss(str(error))}
     except Exception:
         log.exception("a %s command failed", type(command).__name__)
         return {command: PerdureError("the server failed at this request; its log says why")}

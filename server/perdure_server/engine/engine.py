@@ -20,7 +20,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from perdure._shared.errors import Overloaded, PerdureError, Unavailable
+from perdure._shared.errors import DataLoss, Overloaded, PerdureError, Unavailable
 from perdure_server.core.costs import CostLimitExceeded
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.ids import Ids
@@ -47,7 +47,7 @@ from perdure_server.engine.sweep_timer import SweepTimer
 from perdure_server.engine.transaction import Transaction
 from perdure_server.engine.waiters import Waiters
 from perdure_server.store.database import Database
-from perdure_server.store.errors import Contended
+from perdure_server.store.errors import Contended, Damaged
 from perdure_server.store.queries import live_workers
 
 log = logging.getLogger("perdure.server")
@@ -225,8 +225,8 @@ class Engine:
             self._sweep.request()
             if not self._health.in_outage:
                 self._paused_until = -inf
-            # A plain `PerdureError` stands for an unexpected exception. Ordinary refusals are subclasses of it.
-            if type(ended.refusal) is PerdureError:
+            # A plain `PerdureError` stands for an unexpected exception. Ordinary refusals are its other subclasses.
+            if type(ended.refusal) in (PerdureError, DataLoss):
                 self._quarantine(set(ended.run_ids), now)
 
     def _try_commit(
@@ -260,7 +260,11 @@ class Engine:
         except Exception as error:
             self._roll_back(commands)
             self._paused_until = now + _LOCKED_PAUSE
-            if not commands and not isinstance(error, Contended):
+            if isinstance(error, Damaged):
+                is_own = txn is not None and error.run_id in txn.loader.wanted | txn.runs.keys()
+                suspects = {error.run_id} if is_own or txn is None else txn.loader.wanted
+                self._excluded.add_damaged(dict.fromkeys(suspects, str(error)), now)
+            elif not commands and not isinstance(error, Contended):
                 run_ids = txn.loader.wanted if txn else set()
                 log.exception(
                     "timers or dispatch failed on one of these runs: %s", ", ".join(sorted(run_ids)[:20])
@@ -359,6 +363,8 @@ class Engine:
             self.operations.add(Load(run_id), 0, now)
         if txn.loader.busy:
             self._excluded.add_busy(txn.loader.busy, now)
+        if txn.loader.damaged:
+            self._excluded.add_damaged(txn.loader.damaged, now)
 
         self._queue.put_back(batch.postponed)
         self._queue.note_served(batch.served)

@@ -5,12 +5,15 @@ processed, they would return it again and again, and delay every run behind it. 
 queries for a few seconds at most. Commands that name the run are not affected.
 """
 
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from math import inf
 from random import Random
 
 from perdure_server.engine.sweep_timer import SweepTimer
+
+log = logging.getLogger("perdure.server")
 
 _MIN_QUARANTINE_SECONDS, _MAX_QUARANTINE_SECONDS = 1, 10
 _BUSY_SECONDS = 0.25
@@ -25,6 +28,7 @@ class ExcludedRuns:
         # Maps each run's id to when its exclusion ends. The sweep timer is always set to fire by that time, and the
         # engine then calls `expire`.
         self._until: dict[str, float] = {}
+        self._logged_damage: set[str] = set()
 
     def run_ids(self) -> Iterator[str]:
         return islice(self._until, _MAX_IN_QUERY)
@@ -40,6 +44,13 @@ class ExcludedRuns:
         """
         seconds = (_MIN_QUARANTINE_SECONDS, _MAX_QUARANTINE_SECONDS)
         self._add({run_id: now + self._random.uniform(*seconds) for run_id in sorted(run_ids)})
+
+    def add_damaged(self, damage: Mapping[str, str], now: float) -> None:
+        """Quarantine runs that need a row which can't be decrypted. They are tried again, since it may be repaired."""
+        for message in set(damage.values()) - self._logged_damage:
+            log.error("%s", message)
+            self._logged_damage.add(message)
+        self.quarantine(damage, now)
 
     def expire(self, now: float) -> None:
         """End the exclusions whose time is up, and those that lie too far ahead because the clock went back."""

@@ -15,6 +15,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import STAGE_BYTES
 from perdure_server.engine.bounds import Bounds
 from perdure_server.engine.run_cache import RunCache
+from perdure_server.store.errors import Damaged
 from perdure_server.store.queries import run_reads
 
 # No large operation marks a run busy for longer than this. A mark that ends later means that the clock went back.
@@ -39,7 +40,7 @@ class RunLoader:
         self.runs: dict[str, Run] = {}
         # The ids of all the runs that were requested, whether or not they could be loaded.
         self.wanted: set[str] = set()
-        # The requested runs that are not available to this transaction. The next three sets are subsets of this one.
+        # The requested runs that are not available to this transaction. It includes those of the next four fields.
         self.locked: set[str] = set()
         # The runs that were not read because the budget was used up.
         self.postponed: set[str] = set()
@@ -48,6 +49,8 @@ class RunLoader:
         # The runs whose rows show that a large operation is changing them, other than an operation that this server
         # began.
         self.busy: set[str] = set()
+        # The runs whose rows can't be decrypted, each with the error's message.
+        self.damaged: dict[str, str] = {}
         self.budget = bounds.transaction
         # The SQL locking clause. It is empty for a large operation, which has marked its runs busy and reads them from
         # a database snapshot.
@@ -83,7 +86,7 @@ class RunLoader:
             lock = self.lock and self.lock + " SKIP LOCKED" * skip_locked
             found = {run.id: run for run in run_reads.runs(self._connection, to_read, lock)}
             unfilled = [stored for stored in filter(None, map(found.get, to_read)) if self._accept(stored)]
-            run_reads.fill(self._connection, unfilled)
+            self._fill(unfilled)
 
     def load_if_free(self, run_ids: Collection[str]) -> None:
         """Load these runs without waiting for locks. Runs that another server has locked are added to `locked`."""
@@ -97,11 +100,31 @@ class RunLoader:
         is_marked = 0 < stored.busy_until - self._ctx.now <= MAX_BUSY_SECONDS
         return stored.operation is not None or (is_marked and self._shared and bool(self.lock))
 
+    def _fill(self, runs: list[Run]) -> None:
+        try:
+            run_reads.fill(self._connection, runs)
+        except Damaged:
+            # The failed read may have left the runs half filled, so each is read again by itself.
+            for run in run_reads.runs(self._connection, [each.id for each in runs]):
+                try:
+                    run_reads.fill(self._connection, [run])
+                    self.runs[run.id] = run
+                except Damaged as error:
+                    del self.runs[run.id]
+                    self._mark_damaged(run.id, str(error))
+
+    def _mark_damaged(self, run_id: str, damage: str) -> bool:
+        self.locked.add(run_id)
+        self.damaged[run_id] = damage
+        return False
+
     def _accept(self, stored: Run) -> bool:
         """Given a run's current row, add the run to `runs` or mark it unavailable.
 
         Return True if the caller must still read the run's stages and context.
         """
+        if stored.damage:
+            return self._mark_damaged(stored.id, stored.damage)
         if self.is_busy(stored):
             return self._mark_unavailable(stored, self.busy)
 

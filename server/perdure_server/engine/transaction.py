@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from sqlalchemy import Connection
 
-from perdure._shared.errors import NotFound
+from perdure._shared.errors import DataLoss, NotFound
 from perdure._shared.truncation import quoted
 from perdure.v1.worker_service_pb2 import Task
 from perdure_server.core import hints
@@ -38,6 +38,8 @@ from perdure_server.engine.run_loader import RunLoader
 from perdure_server.masking.masker import secrets_in
 from perdure_server.store import bulk, tables
 from perdure_server.store.queries import (
+    blob_references,
+    blobs,
     live_workers,
     masks,
     payload_reads,
@@ -218,6 +220,8 @@ class Transaction:
     def find_read_only(self, app: str, run_id: str) -> Run | None:
         """Return a run that was loaded or peeked at, or None. The caller must not change the run."""
         run = None if run_id in self.runs else self._peeked.get(run_id)
+        if run is not None and run.app == app and run.damage:
+            raise DataLoss(run.damage)
         return run if run is not None and run.app == app else self.find(app, run_id)
 
     def load_schedules(self, keys: Collection[ScheduleKey]) -> None:
@@ -248,6 +252,11 @@ class Transaction:
     def keep_receipt(self, receipt: Receipt) -> None:
         self._receipts[receipt.app, receipt.request_id] = receipt
         self.receipts.append(receipt)
+
+    def require_blobs(self, app: str, digests: Collection[str]) -> None:
+        """Raise `NotFound` unless these blobs are stored, and keep them from being deleted before the commit."""
+        if digests:
+            blobs.require(self.connection, app, digests, self.loader.lock and "FOR SHARE")
 
     def payloads(self, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:
         self._make_copies()
@@ -332,9 +341,14 @@ class Transaction:
         The iterator is lazy, but any reading is done by this call, so the iterator may outlive the connection.
         """
         changes = self.ctx.changes
+        references = [blob_references.of_changes(self.connection, changes)]
         if not changes.masks and not changes.inherited_masks:
-            return writes.of_contents(changes)
-        return chain(masks.writes(self.connection, changes, self._find_secrets), writes.of_contents(changes))
+            return chain(references, writes.of_contents(changes))
+        return chain(
+            references,
+            masks.writes(self.connection, changes, self._find_secrets),
+            writes.of_contents(changes),
+        )
 
     def _find_secrets(self, secrets_json: list[str], given: tuple[str | PayloadKey, ...]) -> Container[str]:
         payloads = self.payloads([each for each in given if not isinstance(each, str)])

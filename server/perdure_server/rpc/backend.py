@@ -7,16 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from perdure._shared.errors import Overloaded, PerdureError
+from perdure._shared.errors import DataLoss, Overloaded, PerdureError
 from perdure_server.engine.commands.base import Answer, Command
 from perdure_server.engine.commands.policy_changes import Script
 from perdure_server.engine.writer import Writer
 from perdure_server.rpc.auth.access import Caller, Keyring
+from perdure_server.rpc.blobs import Blobs
 from perdure_server.rpc.detached import detached
 from perdure_server.rpc.overload.budget import Budget
 from perdure_server.rpc.worker_registry import WorkerRegistry
+from perdure_server.store.blobs.blob_store import BlobStore
 from perdure_server.store.database import READERS, Database
-from perdure_server.store.errors import HalfWritten
+from perdure_server.store.errors import Damaged, HalfWritten
 from perdure_server.views.reader import ViewReader
 
 Request = TypeVar("Request")
@@ -31,6 +33,7 @@ class Backend:
         database: Database,
         writer: Writer,
         workers: WorkerRegistry,
+        blob_store: BlobStore | None,
         public_url: Callable[[], Awaitable[str]],
     ) -> None:
         """`public_url` gives the address at which others reach the HTTP port, or "" if that is not known."""
@@ -39,6 +42,7 @@ class Backend:
         self.writer = writer
         self.workers = workers
         self.keyring = Keyring(database)
+        self.blobs = Blobs(self, blob_store)
         self.is_closing = False
         self._readers = ThreadPoolExecutor(READERS, thread_name_prefix="perdure-reader")
         # One caller may use only half of the reader threads, so that its slow views cannot block other callers.
@@ -66,9 +70,10 @@ class Backend:
         stored, it is retried, so that a view sees all of the change or none of it.
         """
         for _ in range(_HALF_WRITTEN_TRIES):
-            with suppress(HalfWritten):
+            try:
                 return await self._view(caller, read, request)
-            await asyncio.sleep(_HALF_WRITTEN_SECONDS)
+            except HalfWritten:
+                await asyncio.sleep(_HALF_WRITTEN_SECONDS)
         raise Overloaded("the server is still storing a large change to the run")
 
     async def read_briefly(
@@ -89,8 +94,11 @@ class Backend:
         local = self.workers.local(caller.app)
 
         def run_read() -> View:
-            with self.database.reading() if is_brief else self.database.viewing() as connection:
-                return read(ViewReader(connection, caller.app, self.writer.now(), local), request)
+            try:
+                with self.database.reading() if is_brief else self.database.viewing() as connection:
+                    return read(ViewReader(connection, caller.app, self.writer.now(), local), request)
+            except Damaged as error:
+                raise DataLoss(str(error)) from None
 
         reading = detached(asyncio.get_running_loop().run_in_executor(self._readers, run_read))
         # The thread keeps running if the call is cancelled, so it stays reserved until it is done.
@@ -111,6 +119,7 @@ class Backend:
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
         self.keyring.close()
+        self.blobs.close()
 
 
 async def _outcome(work: Awaitable[Answer]) -> Answer:

@@ -189,7 +189,7 @@ class Calls:
         method, caller = services.METHODS[call.method], await self._identify(call)
         if waits := method.waits(call.request):
             self._count_as_waiting(call)
-        if call.method == "Lease" and self.unsent.is_over_share(caller.fairness_key):
+        if call.method in ("Lease", "ReadBlobPart") and self.unsent.is_over_share(caller.fairness_key):
             raise self.unsent.refusal()
 
         serving: Awaitable[Message | services.Read]

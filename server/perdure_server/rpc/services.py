@@ -41,6 +41,7 @@ from perdure_server.rpc import stream_reading
 from perdure_server.rpc.auth import signed_urls, webhook_signatures
 from perdure_server.rpc.auth.access import ADMINS, EVERYONE, OPERATORS, VIEWERS, WORKERS, Caller, Roles
 from perdure_server.rpc.backend import Backend
+from perdure_server.rpc.blobs import Blobs
 from perdure_server.rpc.detached import detached
 from perdure_server.store.database import STALE_SECONDS
 from perdure_server.store.queries.policies import running_stages
@@ -94,6 +95,15 @@ def _view(read: Callable[[ViewReader, Any], Message]) -> Serve:
         return partial(backend.view, caller, read, request)
 
     return serve
+
+
+def _blob_method(serve: Callable[[Blobs, Caller, Any], Awaitable[Message]]) -> Method:
+    """A blob can't be masked, so viewers may not read it. Its calls count as waits, since the store may be slow."""
+    return Method(
+        OPERATORS | WORKERS,
+        lambda backend, caller, request: serve(backend.blobs, caller, request),
+        lambda _: True,
+    )
 
 
 def _has_wait(request: Any) -> bool:
@@ -374,6 +384,13 @@ METHODS: dict[str, Method] = {
     "ListPolicies": Method(VIEWERS, _view(policies.list_policies)),
     "PutPolicy": Method(ADMINS, _put_policy),
     "DeletePolicy": Method(ADMINS, _delete_policy),
+    # BlobService
+    "BeginBlob": _blob_method(Blobs.begin),
+    "WriteBlobPart": _blob_method(Blobs.write_part),
+    "FinishBlob": _blob_method(Blobs.finish),
+    "CancelBlob": _blob_method(Blobs.cancel),
+    "ReleaseBlobs": _blob_method(Blobs.release),
+    "ReadBlobPart": _blob_method(Blobs.read_part),
     # WebService
     "SignUrl": Method(EVERYONE, _sign_url),
     "ListWebhooks": Method(VIEWERS, _list_webhooks),

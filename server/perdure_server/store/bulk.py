@@ -3,9 +3,11 @@
 SQLite gets the rows as a VALUES list, and PostgreSQL gets them as one JSON parameter. `executemany` is several times
 slower on PostgreSQL, and on SQLite it releases the GIL for every row. The statements go straight to the driver,
 because SQLAlchemy would spend longer on each than the database does.
+
+In an encrypted database, this module encrypts every row that it writes, and decrypts the rows that it reads.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from functools import lru_cache
 from math import nan
@@ -13,10 +15,11 @@ from sqlite3 import SQLITE_LIMIT_VARIABLE_NUMBER
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
-from sqlalchemy import Column, Connection, LargeBinary, Table
+from sqlalchemy import Column, Connection, Executable, LargeBinary, Table
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.exc import DBAPIError
 
+from perdure_server.store.encryption import cipher
 from perdure_server.store.row_format import Row
 
 # SQLite prepares and caches a separate statement for each number of rows. To keep those statements few, a chunk has
@@ -28,6 +31,7 @@ _POSTGRESQL_ROWS = 5_000
 class Action(StrEnum):
     INSERT = "insert"
     UPSERT = "upsert"
+    REWRITE = "rewrite"
     DELETE = "delete"
     DELETE_UP_TO = "delete up to"
 
@@ -44,10 +48,15 @@ class Write(NamedTuple):
     # key of a large payload is small, but deleting that payload is not cheap.
     weight: int = 0
 
+    @property
+    def has_whole_rows(self) -> bool:
+        """Whether `rows` are rows to store, and not the keys of rows to delete."""
+        return self.action not in (Action.DELETE, Action.DELETE_UP_TO)
+
     def sql(self, count: int | None) -> str:
         """Return SQLite's statement for `count` rows, or PostgreSQL's statement if `count` is None."""
-        if self.action in (Action.INSERT, Action.UPSERT):
-            return _write_sql(self.table, self.action is Action.UPSERT, self.unchanged, count)
+        if self.has_whole_rows:
+            return _write_sql(self.table, self.action, self.unchanged, count)
         return _delete_sql(self.table, len(self.rows[0]), self.action is Action.DELETE_UP_TO, count)
 
 
@@ -64,6 +73,11 @@ def insert(table: Table, rows: Sequence[Row]) -> Write:
     return Write(Action.INSERT, table, rows)
 
 
+def rewrite(table: Table, rows: Sequence[Row]) -> Write:
+    """Like `upsert`, but update all the encrypted columns of an existing row, and no others."""
+    return Write(Action.REWRITE, table, rows)
+
+
 def delete(table: Table, keys: Sequence[Row], *, weight: int = 0) -> Write:
     """Delete the rows whose primary key begins with one of `keys`."""
     return Write(Action.DELETE, table, keys, weight=weight)
@@ -77,8 +91,12 @@ def delete_up_to(table: Table, keys: Sequence[Row]) -> Write:
 def write(connection: Connection, *writes: Write) -> None:
     """Make the writes. No two of them may touch the same row, because PostgreSQL gets them as one statement."""
     together: list[tuple[str, Sequence[Any]]] = []
+    encrypt = cipher.of(connection).encrypt
     for each in writes:
-        for count, parameters in _chunks(connection, each.rows) if each.rows else ():
+        if not each.rows:
+            continue
+        rows = encrypt(each.table, each.rows) if each.has_whole_rows else each.rows
+        for count, parameters in _chunks(connection, rows):
             if count is None and len(each.rows) <= _POSTGRESQL_ROWS:
                 together.append((each.sql(count), parameters))
             else:
@@ -104,16 +122,28 @@ def select(
     `lock` is a locking clause, which PostgreSQL applies in the order of `keys` and SQLite ignores. `only` is a
     further SQL condition, in which the row has the alias `found`.
     """
-    found: list[Row] = []
-    if keys:
-        for count, parameters in _chunks(connection, keys):
-            found += execute(
-                connection,
-                _select_sql(table, by or len(keys[0]), count, lock, only, columns),
-                parameters,
-                fetch=True,
-            )
-    return found
+    if not keys:
+        return []
+    return decrypted(connection, table, _select(connection, table, keys, by, lock, only, columns), columns)
+
+
+def select_stored(connection: Connection, table: Table, keys: Sequence[Row], lock: str = "") -> list[Row]:
+    """Like `select`, but return the rows as they are stored, so that the caller can decrypt them one by one."""
+    return _select(connection, table, keys, (), lock, "", ()) if keys else []
+
+
+def decrypted(
+    connection: Connection, table: Table, rows: Iterable[Row], columns: tuple[str, ...] = ()
+) -> list[Row]:
+    """Decrypt the rows that a query has returned, which are whole unless `columns` names theirs."""
+    return cipher.of(connection).decrypt(table, rows, columns)
+
+
+def read(
+    connection: Connection, table: Table, query: Executable, values: Mapping[str, Any] | None = None
+) -> list[Row]:
+    """Run a query for whole rows of the table, and decrypt them."""
+    return decrypted(connection, table, connection.execute(query, values).all())
 
 
 def first_rows(
@@ -162,6 +192,22 @@ def execute(
         raise DBAPIError.instance(None, None, error, driver.Error) from None
 
 
+def _select(
+    connection: Connection,
+    table: Table,
+    keys: Sequence[Row],
+    by: tuple[str, ...],
+    lock: str,
+    only: str,
+    columns: tuple[str, ...],
+) -> list[Row]:
+    found: list[Row] = []
+    for count, parameters in _chunks(connection, keys):
+        sql = _select_sql(table, by or len(keys[0]), count, lock, only, columns)
+        found += execute(connection, sql, parameters, fetch=True)
+    return found
+
+
 def _chunks(connection: Connection, rows: Sequence[Row]) -> Iterator[tuple[int | None, Sequence[Any]]]:
     """Split the rows into chunks, and yield a row count and the parameters for each.
 
@@ -205,15 +251,16 @@ def _names(columns: Any) -> str:
 
 
 @lru_cache(maxsize=2048)
-def _write_sql(table: Table, update: bool, unchanged: tuple[str, ...], count: int | None) -> str:
+def _write_sql(table: Table, action: Action, unchanged: tuple[str, ...], count: int | None) -> str:
     statement = f"INSERT INTO {table.name} ({_names(table.columns)}) {_source(list(table.columns), count)}"
-    if not update:
+    if action is Action.INSERT:
         return statement
 
-    mutable = (each for each in table.columns if not each.primary_key and "fixed" not in each.info)
-    assignments = ", ".join(_assignment(each) for each in mutable if each.name not in unchanged)
-    action = f"UPDATE SET {assignments}" if assignments else "NOTHING"
-    return f"{statement} ON CONFLICT ({_names(table.primary_key)}) DO {action}"
+    mutable = [each for each in table.columns if not each.primary_key and "fixed" not in each.info]
+    updated = cipher.encrypted_columns(table) if action is Action.REWRITE else mutable
+    assignments = ", ".join(_assignment(each) for each in updated if each.name not in unchanged)
+    on_conflict = f"UPDATE SET {assignments}" if assignments else "NOTHING"
+    return f"{statement} ON CONFLICT ({_names(table.primary_key)}) DO {on_conflict}"
 
 
 def _assignment(column: Column[Any]) -> str:

@@ -23,3 +23,15 @@ class HalfWritten(Exception):
 def reason(error: DBAPIError) -> str:
     """Return the first line of the driver's message, which contains neither the statement nor its data."""
     return str(error.orig).strip().partition("\n")[0]
+
+
+class Damaged(Exception):
+    """A stored value can't be decrypted. It has been altered, or moved from another row.
+
+    This is no `PerdureError`, since the commit loop takes such an error to mean that nothing has been changed yet.
+    """
+
+    def __init__(self, message: str, run_id: str) -> None:
+        super().__init__(message)
+        # The run that the value belongs to, if any.
+        self.run_id = run_id

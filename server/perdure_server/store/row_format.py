@@ -17,6 +17,7 @@ from pydantic_core import from_json, to_json
 from perdure._shared.enums import AttemptOutcome, RunStatus, StageStatus
 from perdure._shared.errors import Unavailable
 from perdure_server.core.changes import EndedAttempt, LogLine
+from perdure_server.core.ids import Ids
 from perdure_server.core.kinds.registry import BY_TAG
 from perdure_server.core.model.admission import Admission, Window
 from perdure_server.core.model.entity import EntityCall
@@ -176,6 +177,22 @@ def to_run(row: Row) -> Run:
         if part := fields.get(name):
             fields[name] = record(**part)
     return Run(**fields)
+
+
+def to_damaged_run(row: Row, damage: str) -> Run:
+    """Return what can be told of a run without its `state`."""
+    fields = dict(zip(_RUN_COLUMNS, row, strict=False), labels=from_json(row[len(_RUN_COLUMNS) + 1]))
+    fields.update(zip(_LAST_RUN_COLUMNS, row[-len(_LAST_RUN_COLUMNS) :], strict=True))
+    fields["status"], created_at = RunStatus(fields["status"]), Ids.time_of(fields["id"])
+    return Run(
+        **fields,
+        priority=0,
+        fingerprint=None,
+        result_position=0,
+        created_at=created_at,
+        starts_at=created_at,
+        damage=damage,
+    )
 
 
 def to_stage(row: Row) -> Stage:

@@ -3,6 +3,9 @@
 Times are seconds since 1970. Free text is stored as bytes, because PostgreSQL's `text` type refuses the NUL character.
 JSON cannot contain a raw NUL, so JSON is stored as text. A `state` column contains, as JSON, all the fields that no
 query looks at, because a column for each field would double the cost of a write. See `row_format.py`.
+
+Each column that may contain what a user wrote, or a digest of that, is marked as encrypted. `bulk.py` encrypts such
+columns, and decrypts them in its own reads. Any other query must pass its rows through `bulk.decrypted`.
 """
 
 import secrets
@@ -22,6 +25,8 @@ NEEDS_A_PERSON = "status IN ('STALLED', 'WAITING_FOR_APPROVAL')"
 # The stage waits for a worker, and its route is not plain. See `core/model/route.py`.
 HAS_SPECIAL_ROUTE = "ready_at IS NOT NULL AND route < ' '"
 IS_OPEN_CALL = "call = 'OPEN'"
+# In a list of key ids, this stands for the values that are not encrypted.
+UNENCRYPTED = "none"
 
 
 def _key(name: str, kind: Any) -> Column[Any]:
@@ -47,6 +52,12 @@ def _inline(name: str) -> Column[Any]:
     return Column(name, Text, info={"inline": True})
 
 
+def _encrypted(column: Column[Any]) -> Column[Any]:
+    """Mark a column as one that an encrypted database encrypts. See `encryption/cipher.py`."""
+    column.info["encrypted"] = True
+    return column
+
+
 def _where(condition: str) -> dict[str, Any]:
     return {"sqlite_where": sa.text(condition), "postgresql_where": sa.text(condition)}
 
@@ -67,7 +78,7 @@ runs = Table(
     Column("failed_code", Key),
     Column("operation", Key),
     Column("busy_until", Double, nullable=False, server_default="0"),
-    _required("state", Text),
+    _encrypted(_required("state", Text)),
     _fixed("labels", Text),
     _format(),
     _fixed("key", Key, nullable=True),
@@ -118,15 +129,15 @@ stages = Table(
     Column("due_at", Double),
     _required("settled", Boolean),
     _required("removed", Boolean),
-    _required("state", Text),
-    _fixed("spec", LargeBinary),
+    _encrypted(_required("state", Text)),
+    _encrypted(_fixed("spec", LargeBinary)),
     Column("route", Key, nullable=False, server_default=""),
     # Set while the stage is an open workflow that has a history.
     Column("workflow_version", Integer),
     _format(),
-    _inline("input"),
-    _inline("output"),
-    _inline("first_attempt"),
+    _encrypted(_inline("input")),
+    _encrypted(_inline("output")),
+    _encrypted(_inline("first_attempt")),
     Index("perdure_stages_by_parent", "run_id", "parent", "position", **_where("parent IS NOT NULL")),
     Index("perdure_stages_due", "due_at", **_where("due_at IS NOT NULL")),
     Index("perdure_stages_ready", "app", "limiter", "route", "ready_at", **_where("ready_at IS NOT NULL")),
@@ -159,8 +170,8 @@ payloads = Table(
     _key("run_id", Key),
     _key("position", Integer),
     _key("kind", Integer),
-    _required("json", Text),
-    Column("hints", Text),
+    _encrypted(_required("json", Text)),
+    _encrypted(Column("hints", Text)),
 )
 
 # The attempts that have ended. The attempt in progress is the lease in its stage's row, and a first attempt that had no
@@ -176,9 +187,9 @@ attempts = Table(
     _required("started_at", Double),
     _required("ended_at", Double),
     _required("outcome", Text),
-    Column("error", LargeBinary),
-    Column("result_digest", Text),
-    Column("complaint", Text),
+    _encrypted(Column("error", LargeBinary)),
+    _encrypted(Column("result_digest", Text)),
+    _encrypted(Column("complaint", Text)),
     Column("tag", Text),
     sqlite_with_rowid=False,
 )
@@ -194,7 +205,7 @@ signals = Table(
     _fixed("sent_at", Double),
     _required("unread", Boolean),
     # Why a workflow could not read the signal's payload, if so. Such a signal stays unread, and goes to no wait.
-    Column("refusal", LargeBinary),
+    _encrypted(Column("refusal", LargeBinary)),
     Column("spent_at", Double),
     Column("version", BigInteger, nullable=False, server_default="0"),
     # A `CallState` if the signal is a call. Like an inline column, it stays as it is if an upsert has NULL for it.
@@ -216,8 +227,8 @@ context = Table(
     _key("key", Key),
     _required("secret", Boolean),
     # This is NULL for a deleted secret, whose row stays so that the key remains a secret.
-    Column("json", Text),
-    Column("hints", Text),
+    _encrypted(Column("json", Text)),
+    _encrypted(Column("hints", Text)),
 )
 
 # Every value that has ever been a secret of a run. Views mask all of them.
@@ -227,7 +238,7 @@ masks = Table(
     _key("run_id", Key),
     _key("digest", Key),
     # This is bytes, because a secret must be masked even if a worker sent text that is not valid JSON.
-    _fixed("secret", LargeBinary),
+    _encrypted(_fixed("secret", LargeBinary)),
     # If this is set, the row contains no secret itself. It says that the run also masks all the secrets of the run with
     # this id. See `queries/masks.py`.
     _fixed("source_id", Key, nullable=True),
@@ -246,7 +257,7 @@ logs = Table(
     _fixed("time", Double),
     _fixed("level", Integer),
     _fixed("labels", Text),
-    _fixed("message", LargeBinary),
+    _encrypted(_fixed("message", LargeBinary)),
     Column("lineage", Key, nullable=False, server_default="", info={"fixed": True}),
     Index("perdure_logs_by_stage", "run_id", "position", "id"),
 )
@@ -260,7 +271,7 @@ chunks = Table(
     _key("offset", BigInteger),
     _fixed("stage", Key),
     _fixed("time", Double),
-    _fixed("json", Text),
+    _encrypted(_fixed("json", Text)),
     Index("perdure_chunks_by_stage", "run_id", "stream", "stage", "offset"),
 )
 
@@ -283,8 +294,8 @@ receipts = Table(
     metadata,
     _key("app", Key),
     _key("request_id", Key),
-    _fixed("digest", Text),
-    _fixed("answer", LargeBinary),
+    _encrypted(_fixed("digest", Text)),
+    _encrypted(_fixed("answer", LargeBinary)),
     _fixed("created_at", Double),
     Index("perdure_receipts_by_age", "created_at"),
     sqlite_with_rowid=False,
@@ -296,7 +307,7 @@ joined_starts = Table(
     _key("run_id", Key),
     _key("idempotency_key", Key),
     _fixed("app", Key),
-    _fixed("fingerprint", Text),
+    _encrypted(_fixed("fingerprint", Text)),
     Index("perdure_joined_starts_by_key", "app", "idempotency_key"),
     sqlite_with_rowid=False,
 )
@@ -374,7 +385,7 @@ schedule_pipelines = Table(
     metadata,
     _key("app", Key),
     _key("name", Key),
-    _required("pipeline", LargeBinary),
+    _encrypted(_required("pipeline", LargeBinary)),
 )
 
 # What each tick of a schedule did. A tick that is waiting to start its run has the outcome QUEUED.
@@ -388,7 +399,7 @@ ticks = Table(
     _required("outcome", Text),
     _required("backfilled", Boolean),
     Column("run_id", Key),
-    Column("reason", Text),
+    _encrypted(Column("reason", Text)),
     _required("recorded_at", Double),
     Index("perdure_ticks_queued", "app", "schedule", "scheduled_for", **_where("outcome = 'QUEUED'")),
     Index("perdure_ticks_by_age", "recorded_at", **_where("outcome != 'QUEUED'")),
@@ -442,7 +453,7 @@ webhooks = Table(
     metadata,
     _key("app", Key),
     _key("name", Key),
-    _required("definition", LargeBinary),
+    _encrypted(_required("definition", LargeBinary)),
 )
 
 # The latest requests to each webhook, each as a serialized `Delivery`. Refusals are counted apart, so that strangers
@@ -454,17 +465,70 @@ deliveries = Table(
     _key("webhook", Key),
     _key("is_refusal", Boolean),
     _key("id", Key),
-    _fixed("record", LargeBinary),
+    _encrypted(_fixed("record", LargeBinary)),
 )
 
 # One row, with the random key with which servers sign addresses.
-signing_key = Table("perdure_signing_key", metadata, _key("secret", Key))
+signing_key = Table(
+    "perdure_signing_key", metadata, _key("id", Integer), _encrypted(_required("secret", Text))
+)
 
 
 @sa.event.listens_for(signing_key, "after_create")
 def _add_signing_key(table: Table, connection: sa.Connection, **_: Any) -> None:
     """Fill the table in a database that is made without the migrations."""
-    connection.execute(table.insert().values(secret=secrets.token_hex(32)))
+    connection.execute(table.insert().values(id=1, secret=secrets.token_hex(32)))
+
+
+# One row, which says how the database is encrypted. See `encryption/state.py`.
+encryption = Table(
+    "perdure_encryption",
+    metadata,
+    _key("id", Integer),
+    # The ids of the keys that stored values may have, separated by spaces. New values get the first.
+    _required("key_ids", Text),
+    # A key to which a rekey is about to switch, and why some running server could not follow.
+    Column("proposed_id", Text),
+    Column("objection", Text),
+)
+
+
+@sa.event.listens_for(encryption, "after_create")
+def _add_encryption_row(table: Table, connection: sa.Connection, **_: Any) -> None:
+    connection.execute(table.insert().values(id=1, key_ids=UNENCRYPTED))
+
+
+# See `queries/blobs.py`.
+blobs = Table(
+    "perdure_blobs",
+    metadata,
+    _key("id", Key),
+    _fixed("app", Key),
+    _fixed("digest", Key),
+    _fixed("size", BigInteger),
+    _fixed("store_id", Text),
+    _encrypted(_fixed("key", Text)),
+    _required("status", Key),
+    Column("expires_at", Double),
+    Index("perdure_blobs_by_digest", "app", "digest", "status"),
+    Index("perdure_blobs_ready", "app", "digest", unique=True, **_where("status = 'READY'")),
+    Index("perdure_blobs_expiring", "expires_at", **_where("expires_at IS NOT NULL")),
+)
+
+# See `queries/blob_references.py`.
+blob_references = Table(
+    "perdure_blob_references",
+    metadata,
+    _key("owner_id", Key),
+    _key("position", Integer),
+    _key("kind", Integer),
+    _key("app", Key),
+    _key("digest", Key),
+    Column("expires_at", Double),
+    Index("perdure_blob_references_by_digest", "app", "digest", "expires_at"),
+    Index("perdure_blob_references_expiring", "expires_at", **_where("expires_at IS NOT NULL")),
+    sqlite_with_rowid=False,
+)
 
 
 # The workers that are connected to each server, so that the other servers on the database can list them too.
@@ -493,7 +557,7 @@ pieces = Table(
     metadata,
     _key("operation", Key),
     _key("number", Integer),
-    _fixed("writes", LargeBinary),
+    _encrypted(_fixed("writes", LargeBinary)),
 )
 
 # Work for the background cleanup: the contents of deleted runs, and the old log lines of workflows that have

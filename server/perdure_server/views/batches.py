@@ -62,7 +62,8 @@ class WideTable:
         for batch in batched(found, lambda row: row[-1]):
             large = [row[:key_width] for row in batch if row[-1] > _SMALL_ROW_BYTES]
             whole = {row[:key_width]: row for row in bulk.select(connection, self._table, large)}
-            yield [whole.get(row[:key_width]) or row[:-1] for row in batch]
+            rows = bulk.decrypted(connection, self._table, (row[:-1] for row in batch))
+            yield [whole.get(row[:key_width]) or row for row in rows]
 
 
 class _Length(FunctionElement[int]):

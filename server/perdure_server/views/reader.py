@@ -10,7 +10,7 @@ from perdure._shared import truncation
 from perdure._shared.errors import NotFound
 from perdure_server.core.model.route import Abilities, is_plain, parse
 from perdure_server.core.model.run import Run
-from perdure_server.store.errors import HalfWritten
+from perdure_server.store.errors import Damaged, HalfWritten
 from perdure_server.store.queries import live_workers, run_reads, work_reads
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 
@@ -72,7 +72,9 @@ class ViewReader:
         return found
 
     def run(self, run_id: str) -> Run:
-        """Read one run as `runs` does, or raise `NotFound`."""
+        """Read one run as `runs` does, or raise `NotFound` or `Damaged`."""
         for run in self.runs([run_id]):
+            if run.damage:
+                raise Damaged(run.damage, run.id)
             return run
         raise NotFound(f"there is no run {truncation.quoted(run_id)}")

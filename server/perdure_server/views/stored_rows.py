@@ -13,33 +13,33 @@ from perdure._shared.errors import NotFound
 from perdure.v1 import pipeline_pb2, run_pb2
 from perdure.v1.worker_service_pb2 import HandlerOffer
 from perdure_server.masking.masker import Masker
-from perdure_server.store import inline, row_format, tables
+from perdure_server.store import bulk, inline, row_format, tables
 
 _run, _stage = tables.runs.c, tables.stages.c
 
 
 def json_lines(connection: sa.Connection, run_id: str) -> Iterator[str]:
     """Yield a JSON object for the run's row, and then one for each stage's row, with secrets masked."""
-    row = connection.execute(sa.select(tables.runs).where(_run.id == run_id)).first()
-    if row is None:
+    if not (found := bulk.read(connection, tables.runs, sa.select(tables.runs).where(_run.id == run_id))):
         raise NotFound(f"there is no run {run_id!r} in this database; give the whole id")
 
     masker = Masker.of_run(connection, run_id)
 
-    def line(table: str, row: sa.Row[Any], fields: dict[str, Any]) -> str:
-        return json.dumps({"row": table, "format": row.format, **_masked(fields, masker)})
+    def line(table: str, format_number: int, fields: dict[str, Any]) -> str:
+        return json.dumps({"row": table, "format": format_number, **_masked(fields, masker)})
 
-    run = row_format.run_fields(row)
+    run = row_format.run_fields(found[0])
     # `stopping` lists the ended attempts whose handlers may still be running. Drop the first item of each entry,
     # which is the secret nonce of the attempt's lease.
     run["stopping"] = {attempt: entry[1:] for attempt, entry in run.get("stopping", {}).items()}
-    yield line("run", row, run)
+    yield line("run", found[0][tables.runs.c.keys().index("format")], run)
 
     stages = sa.select(tables.stages).where(_stage.run_id == run_id).order_by(_stage.position)
-    for row in connection.execution_options(yield_per=500).execute(stages):
-        first_attempt = row.first_attempt and inline.attempt_fields(row.first_attempt)
+    for stored in connection.execution_options(yield_per=500).execute(stages):
+        [row] = bulk.decrypted(connection, tables.stages, [stored])
+        first_attempt = inline.attempt_fields(row[-1]) if row[-1] else None
         yield line(
-            "stage", row, _readable(row_format.stage_fields(row)) | {"first_attempt": first_attempt or None}
+            "stage", stored.format, _readable(row_format.stage_fields(row)) | {"first_attempt": first_attempt}
         )
 
 

@@ -17,6 +17,7 @@ import pydantic_core
 
 from perdure._payloads import shapes
 from perdure._payloads.annotations import Annotation, annotation_of
+from perdure._payloads.blob import Blob, prepare_to_send
 from perdure._payloads.encode import writing
 from perdure._payloads.errors import PayloadError
 from perdure._payloads.shapes import UNKNOWN_ZONE, Shape
@@ -250,6 +251,8 @@ class Description:
 
         if shape.kind == "enum":
             self._check_scalar(value.value)
+        elif isinstance(value, Blob):
+            prepare_to_send(value)
         elif isinstance(value, Decimal):
             if not value.is_finite():
                 self._note_possible_loss("JSON has no NaN or infinity")
@@ -264,7 +267,7 @@ class Description:
                 pydantic_core.to_jsonable_python(value)
             except ValueError:
                 self._note_possible_loss(
-                    "the bytes are not UTF-8; encode them, for example as base64"
+                    "the bytes are not UTF-8; encode them, for example as base64, or send them as a Blob"
                     if shape.kind == "bytes"
                     else f"{type(value).__name__!r} objects have no JSON form"
                 )

@@ -13,6 +13,7 @@ from perdure._util import tracing
 from perdure._util.worker_log import log
 from perdure._worker import outcomes
 from perdure._worker.attempt import Attempt, released
+from perdure._worker.handlers.blobs import serve_blobs
 from perdure._worker.handlers.middleware import MiddlewareChain
 from perdure._worker.handlers.thread_bridge import ThreadBridge
 from perdure._worker.leases.backup_renewer import BackupRenewer
@@ -104,6 +105,7 @@ class HandlerRunner:
             attempt.context_source,
         )
         context.worker_queue = self._worker_queue
+        serve_blobs(self._connection.blobs, context.run_id, attempt.token)
         bridge = ThreadBridge(attempt, self._threads, self._loop)
 
         try:

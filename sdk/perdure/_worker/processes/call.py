@@ -4,6 +4,7 @@ import threading
 from typing import Any
 
 from perdure._context.context import Context
+from perdure._rpc.transport import Connection
 from perdure._util import tracing
 from perdure._worker.outcomes import DescribedError
 from perdure._worker.processes.channel import Answer, Call, Cancel, Ended, Note, Question
@@ -19,16 +20,17 @@ _GRACE_SECONDS = 0.5
 _OWN_ATTRIBUTES = ("cancellation", "state", "log")
 
 
-def call_in_process(pool: ProcessPool, context: Context) -> Result:
+def call_in_process(pool: ProcessPool, connection: Connection, context: Context) -> Result:
     """Return the result of a handler that returned. Raise `DescribedError` or `ProcessDied` for any other end."""
-    return _ProcessCall(pool, context).run()
+    return _ProcessCall(pool, connection, context).run()
 
 
 class _ProcessCall:
     """One call of a handler. `context` is the worker's own, which no handler sees. Every method blocks."""
 
-    def __init__(self, pool: ProcessPool, context: Context) -> None:
+    def __init__(self, pool: ProcessPool, connection: Connection, context: Context) -> None:
         self._pool = pool
+        self._connection = connection
         self._context = context
         self._token = context.cancellation
         self._child = pool.take(self._token)
@@ -101,6 +103,8 @@ class _ProcessCall:
 
     def _answer(self, method: str, argument: Any) -> Answer:
         try:
+            if method == "call":
+                return Answer(self._connection.call(*argument))
             if method == "sign_url":
                 return Answer(self._context._sign_url(SignUrlRequest.FromString(argument)))
             return Answer(self._context._read_outputs(argument).SerializeToString())

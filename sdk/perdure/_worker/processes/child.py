@@ -19,12 +19,14 @@ from typing import NamedTuple
 
 from perdure._context.cancellation import CancellationToken
 from perdure._context.context import Context
+from perdure._rpc.blob_transfers import BlobTransfers
 from perdure._shared.enums import CancelReason
 from perdure._shared.errors import InvalidRequest
 from perdure._util import tracing
 from perdure._util.stop_signals import on_stop_signal
 from perdure._worker import outcomes
 from perdure._worker.attempt import Attempt
+from perdure._worker.handlers.blobs import serve_blobs
 from perdure._worker.handlers.middleware import MiddlewareChain
 from perdure._worker.handlers.thread_bridge import ThreadBridge
 from perdure._worker.processes.channel import Answer, Call, Cancel, Channel, Ended, Loaded
@@ -106,6 +108,7 @@ async def _run(job: _Job, handlers: Mapping[str, ServedHandler], threads: Thread
     source = None if call.context_source is None else Task.FromString(call.context_source)
     context = Context(task, relay, token, served.state, relay.read_outputs, relay.sign_url, source)
     vars(context).update(call.attributes)
+    serve_blobs(BlobTransfers(relay.call), task.run_id, token)
     bridge = ThreadBridge(Attempt(task, lambda _: None), threads, loop)
     if this_task := asyncio.current_task():
         token._listen(partial(loop.call_soon_threadsafe, this_task.cancel))

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 from typing import Any
 
+from google.protobuf.message import Message
+
 from perdure._context.outbox import Outbox
 from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import Conflict
@@ -50,6 +52,10 @@ class Relay(Outbox):
 
     def sign_url(self, request: SignUrlRequest) -> str:
         return str(self._ask("sign_url", request.SerializeToString()))
+
+    def call(self, method: str, request: Message, seconds: float) -> Any:
+        """Have the worker make an RPC, as `Connection.call` does."""
+        return self._ask("call", (method, request, seconds))
 
     def end(self, ended: Ended) -> None:
         """Send the last message. What a leftover thread does later must not be taken for the next attempt's."""

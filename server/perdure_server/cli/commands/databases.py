@@ -4,17 +4,21 @@ The store is imported in each command, so that the other commands start without 
 """
 
 import shlex
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from perdure import Conflict
-from perdure_server.cli.options import DEFAULT_DB, Db
+from perdure import DataLoss, InvalidRequest
+from perdure_server.cli.errors import ErrorWithDetails
+from perdure_server.cli.options import DEFAULT_DB, Blobs, Db, EncryptionKeyFile
 from perdure_server.cli.render.output import escaped, print_lines, table
 
-commands = typer.Typer(help="Migrate, back up, restore and inspect the database.", no_args_is_help=True)
+commands = typer.Typer(
+    help="Migrate, back up, restore, encrypt and inspect the database.", no_args_is_help=True
+)
 
 
 @commands.command()
@@ -32,20 +36,27 @@ def migrate(db: Db = DEFAULT_DB) -> None:
 
 
 @commands.command()
-def backup(file: Annotated[Path, typer.Argument(help="A new file.")], db: Db = DEFAULT_DB) -> None:
-    """Copy a SQLite database as it is at one instant, while its server keeps running."""
+def backup(
+    file: Annotated[Path, typer.Argument(help="A new file.")], db: Db = DEFAULT_DB, blobs: Blobs = None
+) -> None:
+    """Copy a SQLite database and its blobs as they are at one instant, while its server keeps running."""
     from perdure_server.store.backends import backups
 
-    backups.back_up(db, file)
+    if incomplete := backups.back_up(db, file, blobs):
+        raise ErrorWithDetails(
+            f"backed up to {file}, but parts of these blobs are missing from the store:", incomplete
+        )
     typer.echo(escaped(f"Backed up to {file}."))
 
 
 @commands.command()
-def restore(file: Annotated[Path, typer.Argument(help="A backup.")], db: Db = DEFAULT_DB) -> None:
+def restore(
+    file: Annotated[Path, typer.Argument(help="A backup.")], db: Db = DEFAULT_DB, blobs: Blobs = None
+) -> None:
     """Create a SQLite database from a backup, and list the API keys in it. Never overwrites a database."""
     from perdure_server.store.backends import backups
 
-    keys = backups.restore(file, db)
+    keys = backups.restore(file, db, blobs)
     typer.echo(escaped(f"Restored {file} to {db}."))
     if not keys:
         typer.echo("The restored database has no valid key. Any key that was made after the backup is gone.")
@@ -60,16 +71,55 @@ def restore(file: Annotated[Path, typer.Argument(help="A backup.")], db: Db = DE
 
 
 @commands.command()
-def show(run: Annotated[str, typer.Argument(help="A run's whole id.")], db: Db = DEFAULT_DB) -> None:
+def rekey(db: Db = DEFAULT_DB, encryption_key_file: EncryptionKeyFile = None) -> None:
+    """Encrypt all stored data with the first key in the file, while the servers keep running.
+
+    To rotate the key, put the new key on a line above the old one, in the file of every server.
+    """
+    from perdure_server.store.encryption import rekey
+    from perdure_server.store.encryption.key_file import KeyFile
+
+    def show_progress(count: int) -> None:
+        if sys.stderr.isatty():
+            typer.echo(f"{count:,} rows\r", nl=False, err=True)
+
+    if encryption_key_file is None:
+        raise InvalidRequest("give the key with --encryption-key-file")
+    outcome = rekey.rekey(db, KeyFile(encryption_key_file), show_progress)
+    typer.echo(
+        escaped(
+            f"Rewrote {outcome.rewritten:,} rows. The database now needs only the first key in {encryption_key_file}."
+        )
+    )
+    if outcome.was_unencrypted:
+        others = ", PostgreSQL's write-ahead log and the unused space in its files" * outcome.is_postgresql
+        typer.echo(
+            f"Earlier backups{others} still have unencrypted data. The manual's page on encryption says more."
+        )
+    if outcome.damaged:
+        raise ErrorWithDetails(
+            f"{len(outcome.damaged):,} rows were damaged, and are as they were:", outcome.damaged[:20]
+        )
+
+
+@commands.command()
+def show(
+    run: Annotated[str, typer.Argument(help="A run's whole id.")],
+    db: Db = DEFAULT_DB,
+    encryption_key_file: EncryptionKeyFile = None,
+) -> None:
     """Print a run's stored rows as JSON lines, with every field named. It needs no server, and masks secrets."""
-    from perdure_server.store import schema
     from perdure_server.store.database import Database
+    from perdure_server.store.encryption.key_file import KeyFile
+    from perdure_server.store.errors import Damaged
     from perdure_server.views import stored_rows
 
-    with closing(Database(db, exclusive=False, migrate=False)) as database, database.reading() as connection:
-        if database.schema_version != schema.HEAD:
-            raise Conflict(
-                f"{database.name} has the schema of an earlier release; run `perdure db migrate` first"
-            )
-        for line in stored_rows.json_lines(connection, run):
-            typer.echo(line)
+    key_file = KeyFile(encryption_key_file) if encryption_key_file else None
+    with closing(Database(db, exclusive=False, migrate=False, key_file=key_file)) as database:
+        database.require_current_schema()
+        try:
+            with database.reading() as connection:
+                for line in stored_rows.json_lines(connection, run):
+                    typer.echo(line)
+        except Damaged as error:
+            raise DataLoss(str(error)) from None

@@ -12,7 +12,16 @@ import uvloop
 
 from perdure import Unavailable
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure_server.cli.options import DEFAULT_DB, DEFAULT_HTTP, Db, LeaseSeconds, Listen, PublicUrl
+from perdure_server.cli.options import (
+    DEFAULT_DB,
+    DEFAULT_HTTP,
+    Blobs,
+    Db,
+    EncryptionKeyFile,
+    LeaseSeconds,
+    Listen,
+    PublicUrl,
+)
 from perdure_server.cli.process.log_format import log_to_stderr
 from perdure_server.cli.process.stop_signals import event_set_by
 from perdure_server.cli.render.output import print_lines, table
@@ -31,41 +40,45 @@ def dev(
     ] = DEFAULT_HTTP,
     public_url: PublicUrl = None,
     lease_seconds: LeaseSeconds = 30,
+    blobs: Blobs = None,
+    encryption_key_file: EncryptionKeyFile = None,
 ) -> None:
     """Run a server, the dashboard, and a worker that reloads when you save a Python file."""
     log_to_stderr()
     # Hide the server's start-up lines, since the banner gives the same addresses.
     logging.getLogger("perdure.server").setLevel(logging.WARNING)
-    try:
-        uvloop.run(
-            _develop(target, db, listen, None if http == "off" else http, public_url or None, lease_seconds)
+
+    async def develop() -> None:
+        stop = event_set_by(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+        # Imported here, so that the other commands start without the database libraries.
+        from perdure_server.server import Protection, Settings, serving
+
+        settings = Settings(
+            db,
+            listen,
+            lease_seconds,
+            http=None if http == "off" else http,
+            needs_http=True,
+            blobs=blobs,
+            encryption_key_file=encryption_key_file,
+            protection=Protection(public_url=public_url or None),
         )
+        async with serving(settings) as addresses:
+            # Show the HTTP address as the user wrote it. With port 0, show the address that the server bound instead.
+            _print_banner(target, addresses.grpc, addresses.http if http.endswith(":0") else settings.http)
+            if target is None:
+                await stop.wait()
+            else:
+                await _reload_until(stop, target, addresses.grpc)
+
+    try:
+        uvloop.run(develop())
     except Unavailable as error:
         for flag, address in (("--listen", listen), ("--http", http)):
             if str(error).startswith(f"cannot listen on {address}:"):
                 raise Unavailable(f"{error}; choose another with {flag} HOST:PORT") from None
         raise
-
-
-async def _develop(
-    target: str | None, db: str, listen: str, http: str | None, public_url: str | None, lease_seconds: float
-) -> None:
-    stop = event_set_by(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-
-    # Imported here, so that the other commands start without the database libraries.
-    from perdure_server.rpc.listening import Protection
-    from perdure_server.server import Settings, serving
-
-    protection = Protection(public_url=public_url)
-    async with serving(
-        Settings(db, listen, lease_seconds, http=http, needs_http=True, protection=protection)
-    ) as addresses:
-        # Show the HTTP address as the user wrote it. With port 0, show the address that the server bound instead.
-        _print_banner(target, addresses.grpc, addresses.http if http and http.endswith(":0") else http)
-        if target is None:
-            await stop.wait()
-        else:
-            await _reload_until(stop, target, addresses.grpc)
 
 
 async def _reload_until(stop: asyncio.Event, target: str, address: str) -> None:

@@ -13,7 +13,9 @@ from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure_server.cli.options import (
     DEFAULT_DB,
     DEFAULT_HTTP,
+    Blobs,
     Db,
+    EncryptionKeyFile,
     JsonLogs,
     LeaseSeconds,
     Listen,
@@ -49,6 +51,8 @@ def server(
             help="Delete runs this long after they end, as in 30d.",
         ),
     ] = None,
+    blobs: Blobs = None,
+    encryption_key_file: EncryptionKeyFile = None,
     tls_cert: Annotated[
         Path | None, typer.Option(envvar="PERDURE_TLS_CERT", help="A PEM certificate chain.")
     ] = None,
@@ -80,6 +84,8 @@ def server(
             http=None if http == "off" else http or DEFAULT_HTTP,
             needs_http=bool(http),
             retention=parse_duration(retention, "--retention"),
+            blobs=blobs,
+            encryption_key_file=encryption_key_file,
             protection=Protection(tls_cert, tls_key, behind_tls_proxy, public_url or None),
         )
         async with serving(settings):

@@ -75,6 +75,9 @@ class Run:
     # Among the runs with this `name` and `key`, only one is under way at a time.
     key: str | None = None
     entity_call: EntityCall | None = None
+    # If the run's stored row can't be decrypted, this says so. Most other fields are then wrong, and the run may only
+    # be listed.
+    damage: str = ""
 
     # The run's progress.
 

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from google.protobuf.message import Message
 
-from perdure._shared import validation
+from perdure._shared import blob_format, validation
 from perdure._shared.errors import AlreadyExists
 from perdure_server.core.changes import AttemptKey
 from perdure_server.core.payloads import PayloadKey
@@ -109,7 +109,8 @@ class Mutation(Command[Reply]):
         validation.check_text(request.request_id, "request_id")
         self.request = request
         self.request_id = request.request_id
-        self.size = request.ByteSize()
+        self.size = len(serialized := request.SerializeToString())
+        self.blob_digests = blob_format.digests_in_request(serialized)
         self._digest = f"{request.DESCRIPTOR.name}:{digest(request)}" if self.request_id else ""
 
     @abstractmethod
@@ -119,6 +120,7 @@ class Mutation(Command[Reply]):
     def decide(self, txn: Transaction) -> None:
         receipt = txn.receipt(self.app, self.request_id)
         if receipt is None:
+            txn.require_blobs(self.app, self.blob_digests)
             self._reply = self.apply(txn) or self.reply_type()
             if self.request_id:
                 answer = self._reply.SerializeToString()

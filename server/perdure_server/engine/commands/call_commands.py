@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from perdure._shared import blob_format
 from perdure._shared.errors import NotFound, Unavailable
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.entity_service_pb2 import CallEntityRequest, CallEntityResponse
@@ -44,6 +45,7 @@ class Call(Command[CallOutcome]):
             txn.get(self.app, request.run_id),
             hints.attach(request.payload_json, request.payload_hints),
         )
+        txn.require_blobs(self.app, blob_format.digests_in_request(request.payload_json.encode()))
         self._number = signal_delivery.send_call(run, request.name, payload, request.id, Store(txn), txn.ctx)
         self.topics = [(CALL_ANSWERED, run.id, self._number)]
 

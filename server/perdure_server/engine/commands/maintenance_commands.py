@@ -8,6 +8,7 @@ from perdure_server.core.ids import Ids
 from perdure_server.core.runs import control
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.transaction import Transaction
+from perdure_server.store.encryption import state
 from perdure_server.store.queries import keys, live_workers, operations, purging
 from perdure_server.store.queries.live_workers import LiveWorker
 
@@ -83,6 +84,20 @@ class RevokeAgain(Command[bool]):
 
     def decide(self, txn: Transaction) -> None:
         keys.revoke(txn.connection, self._key.id, None, self._key.revoked_at or txn.ctx.now)
+
+    def answer(self, txn: Transaction) -> bool:
+        return True
+
+
+class ObjectToKey(Command[bool]):
+    """Tells a rekey why this server could not use the key that it has proposed."""
+
+    def __init__(self, key_id: str, reason: str) -> None:
+        super().__init__("")
+        self._key_id, self._reason = key_id, reason
+
+    def decide(self, txn: Transaction) -> None:
+        state.object_to(txn.connection, self._key_id, self._reason)
 
     def answer(self, txn: Transaction) -> bool:
         return True

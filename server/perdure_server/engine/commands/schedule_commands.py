@@ -12,7 +12,7 @@ from perdure_server.engine.commands.base import Command, Mutation, Reply
 from perdure_server.engine.parts import cost_of_stages
 from perdure_server.engine.schedules.tick_store import changing
 from perdure_server.engine.transaction import Transaction
-from perdure_server.store.queries import purging
+from perdure_server.store.queries import blob_references, purging
 from perdure_server.store.queries import schedules as stored
 
 
@@ -37,8 +37,10 @@ class Put(ScheduleMutation[wire.PutScheduleResponse]):
     def apply(self, txn: Transaction) -> wire.PutScheduleResponse:
         existing = txn.schedules.get((self.app, self.request.name))
         schedule = ticking.put(self.app, self.request, existing, txn.ctx)
+        pipeline = self.request.pipeline.SerializeToString()
         txn.write_now(
-            stored.write_of_pipeline(self.app, schedule.name, self.request.pipeline.SerializeToString())
+            stored.write_of_pipeline(self.app, schedule.name, pipeline),
+            blob_references.of_schedule(txn.connection, self.app, schedule.name, pipeline),
         )
         with changing(txn, schedule):
             return self.reply_type(schedule=ticking.view(schedule))
@@ -91,6 +93,7 @@ class Delete(ScheduleMutation[wire.DeleteScheduleResponse]):
 
     def apply(self, txn: Transaction) -> None:
         schedule = self.schedule(txn)
+        txn.write_now(blob_references.of_schedule(txn.connection, self.app, self.request.name, b""))
         stored.delete(txn.connection, schedule.app, schedule.name)
         del txn.schedules[schedule.app, schedule.name]
 

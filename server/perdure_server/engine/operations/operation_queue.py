@@ -13,7 +13,7 @@ from math import inf
 from random import Random
 from typing import Any, NamedTuple
 
-from perdure._shared.errors import PerdureError, Unavailable
+from perdure._shared.errors import DataLoss, PerdureError, Unavailable
 from perdure_server.engine.operations.operation import (
     Operation,
     OperationScript,
@@ -23,7 +23,7 @@ from perdure_server.engine.operations.operation import (
 from perdure_server.engine.parts import Part
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store.database import Database
-from perdure_server.store.errors import Contended
+from perdure_server.store.errors import Contended, Damaged
 from perdure_server.store.queries import operations as stored
 
 log = logging.getLogger("perdure.server")
@@ -174,5 +174,7 @@ def _outcome_of(future: "Future[Any]") -> Any:
         return future.result()
     if isinstance(error, Unavailable):
         return error
+    if isinstance(error, Damaged):
+        return DataLoss(str(error))
     log.error("a large operation failed", exc_info=error)
     return PerdureError("the server failed at this request; its log says why")

@@ -18,7 +18,7 @@ from perdure_server.engine.run_cache import RunCache
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store import bulk
 from perdure_server.store.database import Database
-from perdure_server.store.queries import operations, payload_reads, writes
+from perdure_server.store.queries import blob_references, operations, payload_reads, writes
 
 # The committing transaction writes the rows of at most this many new runs. Any further rows go into the pieces.
 _NEW_RUNS_IN_COMMIT = 100
@@ -123,4 +123,5 @@ class PreparedOperation:
                     self.is_blocked = True
                     return
                 yield writes.of_payloads(found)
+                yield blob_references.of_copies(self.txn.ctx.changes, found)
                 group, bytes_left = {}, max_bytes

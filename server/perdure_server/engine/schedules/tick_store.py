@@ -6,10 +6,12 @@ from functools import cached_property
 from itertools import accumulate
 
 from perdure._shared.enums import RunStatus, TickOutcome
+from perdure._shared.errors import InvalidRequest
 from perdure_server.core.costs import LINE_COST
 from perdure_server.core.model.run import Run
 from perdure_server.core.schedules.ticking import Schedule, Tick
 from perdure_server.engine.transaction import Transaction
+from perdure_server.store.errors import Damaged
 from perdure_server.store.queries import run_reads
 from perdure_server.store.queries import schedules as stored
 
@@ -33,7 +35,11 @@ class TickStore:
 
     @cached_property
     def _pipeline(self) -> bytes:
-        return stored.pipeline(self._txn.connection, *self._key)
+        try:
+            return stored.pipeline(self._txn.connection, *self._key)
+        except Damaged as error:
+            # This fails the tick, which then shows the message.
+            raise InvalidRequest(str(error)) from None
 
     def open_run_ids(self, statuses: Collection[RunStatus] = OPEN) -> Sequence[str]:
         loaded = self._loaded_runs()

@@ -9,6 +9,9 @@ from typing import Self
 
 from perdure._shared.errors import Overloaded
 
+# None can't stand for no caller, since it is the fairness key of the server's own work.
+_NOBODY = object()
+
 
 @dataclass(slots=True, eq=False)
 class Reservation:
@@ -61,7 +64,7 @@ class Budget:
             return True
         # Do not overtake this caller's own waiting reservations, or a caller that is waiting only for room in
         # `total`. Otherwise a stream of small reservations could keep a large one waiting for ever.
-        is_next = fairness_key not in self._queues and self._next_caller() is None
+        is_next = fairness_key not in self._queues and self._next_caller() is _NOBODY
         return is_next and self._fits_share(fairness_key, amount) and self._fits_total(amount)
 
     def is_over_share(self, fairness_key: Hashable) -> bool:
@@ -116,7 +119,7 @@ class Budget:
             self._grant()
 
     def _grant(self) -> None:
-        while (fairness_key := self._next_caller()) is not None:
+        while (fairness_key := self._next_caller()) is not _NOBODY:
             amount, granted = self._queues[fairness_key][0]
             if not self._fits_total(amount):
                 return
@@ -130,12 +133,12 @@ class Budget:
         if not self._queues[fairness_key]:
             del self._queues[fairness_key]
 
-    def _next_caller(self) -> Hashable | None:
+    def _next_caller(self) -> Hashable:
         """Return the next waiting caller in round-robin order, skipping those that have used up their own share."""
         for fairness_key, queue in self._queues.items():
             if self._fits_share(fairness_key, queue[0][0]):
                 return fairness_key
-        return None
+        return _NOBODY
 
     def _is_within_floor(self, fairness_key: Hashable, amount: int) -> bool:
         return self._reserved.get(fairness_key, 0) + amount <= self._floor

@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 from perdure._shared.errors import Unavailable
 from perdure_server.store import bulk, schema, tables
 from perdure_server.store.backends.urls import PostgresqlUrl
+from perdure_server.store.encryption.state import READ_KEY_IDS
 from perdure_server.store.errors import CannotOpen
 
 # The keys of a connection's `info`.
@@ -36,6 +37,8 @@ _OUTAGES = (
 )
 
 _MIGRATION_LOCK = int.from_bytes(b"perdure")
+# Every write transaction shares this advisory lock, so whoever has it exclusively is the only writer.
+_WRITERS_LOCK = int.from_bytes(b"perdureW")
 
 # These make a dead network link fail within seconds. Parameters in the URL override them.
 _CONNECTION_DEFAULTS = {
@@ -77,13 +80,10 @@ _READ_STATUS = (
     f"SELECT current_setting('transaction_read_only'), (SELECT version_num FROM {schema.VERSION_TABLE}), "
     f"pg_postmaster_start_time()::text, pg_relation_filenode(to_regclass('{tables.runs.name}'))"
 )
-# The statements that begin a write, keyed by whether it waits for locks. The longer timeout is enough for another
-# server's ordinary transaction to end, and so short that a frozen server delays nobody for long.
-_BEGIN_WRITING = {
-    waits: f"{_BEGIN}; SET LOCAL lock_timeout = '{timeout}'; {_READ_STATUS}"
-    for waits, timeout in ((True, "200ms"), (False, "5ms"))
-}
-_BEGIN_READING = f"{_USE_INDEXES}; SELECT (SELECT version_num FROM {schema.VERSION_TABLE})"
+_READ_VERSION = f"SELECT (SELECT version_num FROM {schema.VERSION_TABLE})"
+# The lock timeout of a write, by whether it waits for locks. The longer one is enough for another server's ordinary
+# transaction to end, and so short that a frozen server delays nobody for long.
+_LOCK_TIMEOUTS = {True: "200ms", False: "5ms"}
 
 
 @contextmanager
@@ -122,31 +122,63 @@ def prepare_for_migration(connection: sa.Connection) -> None:
     connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
 
 
-def begin(connection: sa.Connection, schema_version: str | None, *, wait_for_locks: bool) -> object:
-    """Begin a transaction that can write. Return a value that changes whenever the database may have lost commits.
+def begin(
+    connection: sa.Connection, schema_version: str | None, *, wait_for_locks: bool
+) -> tuple[object, str]:
+    """Begin a transaction that can write.
 
-    Raise `Unavailable` if the schema is no longer at this version, because this server might misread its rows.
+    Return a value that changes whenever the database may have lost commits, and the database's key ids. Raise
+    `Unavailable` if the schema is no longer at this version, because this server might misread its rows.
     """
-    connection.info[_BEGIN_SQL] = _BEGIN_WRITING[wait_for_locks]
-    connection.begin()
-    ((read_only, stored_version, *identity),) = connection.info[_STATUS]
+    connection.info[_BEGIN_SQL] = (
+        f"{_BEGIN}; SET LOCAL lock_timeout = '{_LOCK_TIMEOUTS[True]}'; "
+        f"SELECT pg_advisory_xact_lock_shared({_WRITERS_LOCK}); "
+        f"SET LOCAL lock_timeout = '{_LOCK_TIMEOUTS[wait_for_locks]}'; {_READ_STATUS}, {_key_ids(schema_version)}"
+    )
+    with _explaining_missing_table(connection, schema_version):
+        connection.begin()
+    ((read_only, stored_version, *identity, key_ids),) = connection.info[_STATUS]
     if read_only == "on":
         raise Unavailable("the server's database is unavailable: it is read-only, as a standby is")
-    schema.require_version(schema_version, stored_version)
-    return (connection.info.setdefault(_SESSION, object()), *identity)
+    schema.require_version(schema_version, key_ids and stored_version)
+    return (connection.info.setdefault(_SESSION, object()), *identity), key_ids
 
 
-def begin_reading(connection: sa.Connection, schema_version: str | None) -> None:
-    """Begin a transaction that only reads. Like `begin`, raise `Unavailable` if the schema has changed."""
+def begin_reading(connection: sa.Connection, schema_version: str | None) -> str:
+    """Begin a transaction that only reads, and return the key ids. It raises `Unavailable` as `begin` does."""
     connection.begin()
-    ((stored_version,),) = bulk.execute(connection, _BEGIN_READING, fetch=True)
-    schema.require_version(schema_version, stored_version)
+    with _explaining_missing_table(connection, schema_version):
+        sql = f"{_USE_INDEXES}; {_READ_VERSION}, {_key_ids(schema_version)}"
+        ((stored_version, key_ids),) = bulk.execute(connection, sql, fetch=True)
+    schema.require_version(schema_version, key_ids and stored_version)
+    return str(key_ids)
+
+
+def exclude_other_writers(connection: sa.Connection) -> None:
+    """Wait until this is the only write transaction, and keep it so."""
+    bulk.execute(connection, f"SELECT pg_advisory_xact_lock({_WRITERS_LOCK})")
 
 
 def is_outage(error: DBAPIError) -> bool:
     code: str | None = getattr(error.orig, "sqlstate", None)
     # An error with no code comes from the driver, which failed to reach the database.
     return code.startswith(_OUTAGES) if code else isinstance(error, OperationalError | InterfaceError)
+
+
+def _key_ids(schema_version: str | None) -> str:
+    return f"({READ_KEY_IDS})" if schema_version == schema.HEAD else f"'{tables.UNENCRYPTED}'"
+
+
+@contextmanager
+def _explaining_missing_table(connection: sa.Connection, schema_version: str | None) -> Iterator[None]:
+    """If a table is missing because the schema has changed, as by restoring an old backup, say that instead."""
+    try:
+        yield
+    except DBAPIError as error:
+        if getattr(error.orig, "sqlstate", None) == "42P01":
+            ((stored_version,),) = bulk.execute(connection, f"ROLLBACK; {_READ_VERSION}", fetch=True)
+            schema.require_version(schema_version, stored_version)
+        raise
 
 
 def _begin(connection: sa.Connection) -> None:

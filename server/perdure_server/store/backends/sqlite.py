@@ -5,18 +5,19 @@ import os
 import re
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
+from perdure._shared.errors import Unavailable
 from perdure_server.store import bulk
 from perdure_server.store.backends import wal
 from perdure_server.store.errors import CannotOpen
 
-_BUSY_SECONDS = 5
+_BUSY_SECONDS, _VACUUM_BUSY_SECONDS = 5, 20
 _QUOTED_AT_ONCE = 500
 # The result codes that mean an outage: the fault is with the file or the machine, and not with the statement.
 _OUTAGES = (
@@ -74,7 +75,7 @@ def never_sync(connection: sqlite3.Connection, _record: object) -> None:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
     """Hold an exclusive lock on a file beside the database.
 
     The database file itself is not used for this, because closing any handle on it would drop SQLite's own locks.
@@ -86,7 +87,7 @@ def locked(path: Path) -> Iterator[None]:
 
     with open(lock, "rb") as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except OSError:
             raise CannotOpen(
                 f"the database {path} is locked: another Perdure server is using it; stop that one first"
@@ -94,8 +95,30 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
+def is_locked(path: Path) -> bool:
+    try:
+        with locked(path):
+            return False
+    except CannotOpen:
+        return True
+
+
+def vacuum(path: Path) -> None:
+    """Rebuild the file and empty its write-ahead log, so that neither has any trace of an overwritten row."""
+    try:
+        with closing(sqlite3.connect(path, timeout=_VACUUM_BUSY_SECONDS, isolation_level=None)) as connection:
+            connection.executescript(
+                "PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; PRAGMA secure_delete=ON; VACUUM"
+            )
+            [[is_busy, _, _]] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    except sqlite3.Error as error:
+        raise Unavailable(f"cannot vacuum {path}: {error}; run the command again") from None
+    if is_busy:
+        raise Unavailable(f"a reader is keeping the write-ahead log of {path} in use; run the command again")
+
+
 def make_private(path: Path) -> None:
-    """Create the file, if it is missing, readable only by its owner, because it will contain unencrypted secrets."""
+    """Create the file, if it is missing, readable only by its owner, because it may contain secrets."""
     try:
         if not path.exists():
             path.touch(mode=0o600)

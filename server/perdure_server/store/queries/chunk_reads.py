@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from perdure_server.core.changes import RESETS, Chunk
-from perdure_server.store import tables
+from perdure_server.store import bulk, tables
 
 _LARGEST_BATCH = 256
 _column = tables.chunks.c
@@ -50,7 +50,7 @@ def scan(
     query, limit = _query(backwards=backwards, of_stage=stage is not None), 32
     while True:
         given = {"run_id": run_id, "stream": stream, "stage": stage, "start": start, "limit": limit}
-        rows = list(map(Chunk._make, connection.execute(query, given).all()))
+        rows = list(map(Chunk._make, bulk.read(connection, tables.chunks, query, given)))
         yield from rows
         if len(rows) < limit:
             return
@@ -61,8 +61,8 @@ def last_up_to(
     connection: Connection, run_id: str, stream: str, offset: int, stage: str | None = None
 ) -> Chunk | None:
     given = {"run_id": run_id, "stream": stream, "stage": stage, "start": offset + 1, "limit": 1}
-    row = connection.execute(_query(backwards=True, of_stage=stage is not None), given).first()
-    return None if row is None else Chunk._make(row)
+    rows = bulk.read(connection, tables.chunks, _query(backwards=True, of_stage=stage is not None), given)
+    return Chunk._make(rows[0]) if rows else None
 
 
 def stream_names(connection: Connection, run_id: str) -> list[str]:

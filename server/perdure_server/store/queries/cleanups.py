@@ -72,7 +72,7 @@ class _Cleanup:
         for table, large in _CONTENTS.items():
             if not self._delete(table, large, table.c.run_id.in_(run_ids)):
                 return False
-        return self._delete_masks(run_ids)
+        return self._end_blob_references(run_ids) and self._delete_masks(run_ids)
 
     def trim(self, trim: LogTrim) -> bool:
         log, stage = tables.logs.c, tables.stages.c
@@ -91,6 +91,17 @@ class _Cleanup:
             self._delete(tables.logs, ("message",), sa.and_(log.run_id == trim.run_id, lines))
             for lines in (own, of_deleted_stages)
         )
+
+    def _end_blob_references(self, run_ids: list[str]) -> bool:
+        """Make the references expire. See `blob_references.py`."""
+        table = tables.blob_references
+        query = sa.select(*table.primary_key).where(
+            table.c.owner_id.in_(run_ids), table.c.expires_at.is_distinct_from(0)
+        )
+        found = [(*row, 0) for row in self._connection.execute(query.limit(self._budget // _ROW_COST + 1))]
+        bulk.write(self._connection, bulk.upsert(table, found))
+        self._budget -= len(found) * _ROW_COST
+        return self._budget > 0
 
     def _delete_masks(self, run_ids: list[str]) -> bool:
         """Delete the stored secrets of these runs, except for a run whose secrets another run has inherited."""

@@ -53,4 +53,5 @@ def revoke(connection: Connection, key_id: str, app: str | None, now: float) -> 
 
 def signing_key(connection: Connection) -> bytes:
     """Return the key with which addresses are signed."""
-    return bytes.fromhex(connection.scalars(sa.select(tables.signing_key.c.secret)).one())
+    ((_, secret),) = bulk.select(connection, tables.signing_key, [(1,)])
+    return bytes.fromhex(secret)

@@ -9,7 +9,6 @@ contains. So no run may refer to those rows. Only a state with too many secrets 
 later calls then have too many as well, so its rows are never replaced again.
 """
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Container
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from perdure._shared import limits
 from perdure_server.core.changes import Changes, Inheritance, Transfer
 from perdure_server.core.payloads import PayloadKey
 from perdure_server.store import bulk, tables
+from perdure_server.store.encryption import cipher
 
 # A run's rows by digest. Each is a secret, or else the id of a run that the row refers to.
 _Rows = dict[str, tuple[bytes, str | None]]
@@ -64,7 +64,7 @@ def secrets_of(connection: Connection, run_id: str) -> list[str] | None:
         count, size = connection.execute(_SIZE, {"run_id": run_id}).one()
         if not count:
             continue
-        rows_left, bytes_left = rows_left - count, bytes_left - size
+        rows_left, bytes_left = rows_left - count, bytes_left - size + count * cipher.of(connection).overhead
         if rows_left < 0 or bytes_left < 0:
             return None
 
@@ -79,7 +79,7 @@ def writes(connection: Connection, changes: Changes, find: FindSecrets) -> list[
     """Return the writes for a transaction's new secrets, and for the secrets that its runs inherit."""
     rows = _MaskRows(connection, {each.source for each in changes.inherited_masks})
     for run_id, secret_json in changes.masks:
-        digest = hashlib.sha256(secret := secret_json.encode()).hexdigest()
+        digest = cipher.of(connection).digest(secret := secret_json.encode())
         rows.new[run_id][digest] = (secret, None)
     for each in changes.inherited_masks:
         rows.inherit(each, find)
@@ -166,8 +166,12 @@ class _MaskRows:
         if (
             key := (run_id, limit and limit + len(dropped))
         ) not in self._stored and run_id not in self._have_none:
-            query = sa.select(_mask.digest, _mask.secret, _mask.source_id).where(_mask.run_id == run_id)
-            found = self._connection.execute(query.limit(key[1]))
-            self._stored[key] = {digest: (secret, source) for digest, secret, source in found}
+            query = sa.select(tables.masks).where(_mask.run_id == run_id).limit(key[1])
+            # During a rekey, a stored digest may have been made with the old key, and must not be copied.
+            digest_of = cipher.of(self._connection).digest
+            self._stored[key] = {
+                source or digest_of(secret): (secret, source)
+                for _, _, secret, source in bulk.read(self._connection, tables.masks, query)
+            }
         stored = self._stored.get(key, {})
         return {digest: row for digest, row in stored.items() if digest not in dropped} | self.new[run_id]

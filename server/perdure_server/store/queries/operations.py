@@ -72,8 +72,8 @@ def apply_next(connection: Connection, operation_id: str, now: float) -> bool:
     if not any(is_committed for _, is_committed, _ in _lock(connection, operation_id)):
         return False
 
-    first = sa.select(_piece.number, _piece.writes).where(_piece.operation == operation_id)
-    for number, data in connection.execute(first.order_by(_piece.number).limit(1)).all():
+    first = sa.select(tables.pieces).where(_piece.operation == operation_id).order_by(_piece.number).limit(1)
+    for _, number, data in bulk.read(connection, tables.pieces, first):
         bulk.write(connection, *_decode(data), bulk.delete(tables.pieces, [(operation_id, number)]))
         return True
 

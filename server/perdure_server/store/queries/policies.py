@@ -10,7 +10,7 @@ from perdure_server.core.model.admission import queue_of_limiter
 from perdure_server.core.policies.limiter import HAS_CAPACITY, Limiter
 from perdure_server.core.policies.rules import Policies, limiters_of
 from perdure_server.store import bulk, row_format, tables
-from perdure_server.store.queries import coordination
+from perdure_server.store.queries import coordination, run_reads
 
 LimiterKey = tuple[str, str]
 
@@ -128,7 +128,8 @@ def runs_under_limit(connection: Connection, app: str, policy_name: str) -> list
     prefix, found = queue_of_limiter(limiters_of(policy_name)[0]), []
     statuses = [status.value for status in RunStatus if not status.is_terminal]
     query = sa.select(tables.runs).where(tables.runs.c.app == app, tables.runs.c.status.in_(statuses))
-    for run in map(row_format.to_run, connection.execute(query.execution_options(yield_per=500))):
+    for row in connection.execute(query.execution_options(yield_per=500)):
+        run = run_reads.to_run(connection, row)
         queues = [run.queue or "", *run.admission.slots] if run.admission else []
         if own.run_queues(run) or any(name.startswith(prefix) for name in queues):
             found.append((run.is_waiting, run.id))

@@ -46,7 +46,8 @@ def spent_signals(connection: Connection, before: float, now: float) -> int:
     query = sa.select(is_among_latest, tables.signals).where(signal.spent_at < before, signal.id.is_not(None))
     old = connection.execute(query.limit(_ROWS).with_for_update(skip_locked=True, of=tables.signals)).all()
 
-    kept = [tuple({**row._asdict(), "spent_at": now}.values())[1:] for row in old if row[0]]
+    renewed = (tuple({**row._asdict(), "spent_at": now}.values())[1:] for row in old if row[0])
+    kept = bulk.decrypted(connection, tables.signals, renewed)
     forgotten = [(row.run_id, row.number) for row in old if not row[0]]
     answers = [answer_key(row.run_id, row.number) for row in old if row.call and not row[0]]
     bulk.write(

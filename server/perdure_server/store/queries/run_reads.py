@@ -15,6 +15,7 @@ from perdure_server.core.model.run import Context, Run
 from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.model.unread_signals import CallState, Signal
 from perdure_server.store import bulk, inline, row_format, tables
+from perdure_server.store.errors import Damaged
 
 _stage, _signal = tables.stages.c, tables.signals.c
 _STAGES_PER_PAGE = 5_000
@@ -45,7 +46,15 @@ def runs(connection: Connection, run_ids: Iterable[str], lock: str = "") -> list
     the database may reject their characters.
     """
     keys = [(run_id,) for run_id in sorted(run_ids) if run_id.isalnum()]
-    return [row_format.to_run(row) for row in bulk.select(connection, tables.runs, keys, lock)]
+    return [to_run(connection, row) for row in bulk.select_stored(connection, tables.runs, keys, lock)]
+
+
+def to_run(connection: Connection, stored: row_format.Row) -> Run:
+    """Decode a run's stored row. If the row is damaged, the run has `damage` set, so that other runs are unaffected."""
+    try:
+        return row_format.to_run(*bulk.decrypted(connection, tables.runs, [stored]))
+    except Damaged as error:
+        return row_format.to_damaged_run(stored, str(error))
 
 
 def earlier_starts(
@@ -93,9 +102,9 @@ def _stage_rows(connection: Connection, run_id: str) -> Iterator[row_format.Row]
     needed.
     """
     after = -1
-    while page := connection.execute(_STAGES_AFTER, {"run_id": run_id, "after": after}).all():
+    while page := bulk.read(connection, tables.stages, _STAGES_AFTER, {"run_id": run_id, "after": after}):
         yield from page
-        after = page[-1].position
+        after = page[-1][1]
 
 
 def _fill_unread(connection: Connection, runs: Collection[Run]) -> None:
@@ -134,8 +143,8 @@ def catch_up(connection: Connection, run: Run, fresh: Run, max_rows: int) -> int
     `fresh` is the run's current row. If more than `max_rows` rows have changed, change nothing and return None.
     """
     since = {"run_id": run.id, "version": run.version, "limit": max_rows + 1}
-    stage_rows = connection.execute(_CHANGED_STAGES, since).all()
-    signal_rows = connection.execute(_CHANGED_SIGNALS, since).all() if fresh.signal_count else []
+    stage_rows = bulk.read(connection, tables.stages, _CHANGED_STAGES, since)
+    signal_rows = bulk.read(connection, tables.signals, _CHANGED_SIGNALS, since) if fresh.signal_count else []
     if len(stage_rows) + len(signal_rows) > max_rows:
         return None
 

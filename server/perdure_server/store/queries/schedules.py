@@ -63,22 +63,20 @@ def of_schedule(app: str, name: str) -> sa.ColumnElement[bool]:
     return sa.and_(_tick.app == app, _tick.schedule == name)
 
 
-def to_tick(row: Any) -> Tick:
-    return Tick(
-        row.scheduled_for,
-        row.trigger_id,
-        TickOutcome(row.outcome),
-        bool(row.backfilled),
-        row.run_id,
-        row.reason,
-    )
+def read_ticks(connection: Connection, query: sa.Select[*tuple[Any, ...]]) -> list[Tick]:
+    return [
+        Tick(scheduled_for, trigger_id, TickOutcome(outcome), bool(backfilled), run_id, reason)
+        for _, _, scheduled_for, trigger_id, outcome, backfilled, run_id, reason, _ in bulk.read(
+            connection, tables.ticks, query
+        )
+    ]
 
 
 def queued(connection: Connection, app: str, name: str, limit: int, only_backfilled: bool) -> list[Tick]:
     query = sa.select(tables.ticks).where(of_schedule(app, name), sa.text("outcome = 'QUEUED'"))
     if only_backfilled:
         query = query.where(_tick.backfilled)
-    return [to_tick(row) for row in connection.execute(query.order_by(_tick.scheduled_for).limit(limit))]
+    return read_ticks(connection, query.order_by(_tick.scheduled_for).limit(limit))
 
 
 def recorded_times(connection: Connection, app: str, name: str, start: float, end: float) -> set[float]:

@@ -15,7 +15,8 @@ def unread_signals(connection: Connection, run: Run, limit: int) -> list[Signal]
     if not run.unread_count:
         return []
     query = sa.select(tables.signals).where(_signal.run_id == run.id, sa.text("unread"))
-    return [Signal(*row[1:]) for row in connection.execute(query.order_by(_signal.number).limit(limit))]
+    rows = bulk.read(connection, tables.signals, query.order_by(_signal.number).limit(limit))
+    return [Signal(*row[1:]) for row in rows]
 
 
 def number_with_id(connection: Connection, run_id: str, name: str, signal_id: str) -> int | None:

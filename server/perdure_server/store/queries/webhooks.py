@@ -56,5 +56,6 @@ def add_delivery(connection: Connection, app: str, name: str, row_id: str, deliv
 
 
 def deliveries(connection: Connection, app: str, name: str) -> list[wire.Delivery]:
-    query = sa.select(_delivery.record).where(*_OF_WEBHOOK).order_by(_delivery.id.desc())
-    return list(map(wire.Delivery.FromString, connection.scalars(query, {"app": app, "webhook": name})))
+    query = sa.select(tables.deliveries).where(*_OF_WEBHOOK).order_by(_delivery.id.desc())
+    rows = bulk.read(connection, tables.deliveries, query, {"app": app, "webhook": name})
+    return [wire.Delivery.FromString(record) for *_, record in rows]

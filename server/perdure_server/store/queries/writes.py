@@ -86,15 +86,9 @@ def removals(changes: Changes, now: float) -> Iterator[bulk.Write]:
     if changes.dropped_stages:
         yield bulk.delete(tables.stages, list(changes.dropped_stages))
         yield bulk.delete(tables.attempts, list(changes.dropped_stages))
-        yield from _dropped_payloads(changes.dropped_stages, _KINDS_OF_A_STAGE)
-    if changes.dropped_signals:
-        yield from _dropped_payloads(changes.dropped_signals, [Payload.SIGNAL.value])
-    if changes.dropped_snapshots:
-        yield from _dropped_payloads(changes.dropped_snapshots, [Payload.SNAPSHOT.value])
-    if changes.dropped_segments:
-        yield from _dropped_payloads(changes.dropped_segments, [Payload.SEGMENT.value])
-    if changes.dropped_new_states:
-        yield from _dropped_payloads(changes.dropped_new_states, [Payload.NEW_STATE.value])
+    for sizes, kinds in _dropped_by_kind(changes):
+        if sizes:
+            yield from _payload_deletions(sizes, kinds)
     if changes.dropped_attempts:
         yield bulk.delete_up_to(tables.attempts, changes.dropped_attempts)
 
@@ -108,6 +102,20 @@ def removals(changes: Changes, now: float) -> Iterator[bulk.Write]:
         )
     if deleted or changes.dropped_states:
         yield cleanups.of_deleted_runs([*deleted, *changes.dropped_states], now)
+
+
+def dropped_payloads(changes: Changes) -> Iterator[PayloadKey]:
+    return ((*key, kind) for sizes, kinds in _dropped_by_kind(changes) for key in sizes for kind in kinds)
+
+
+def _dropped_by_kind(changes: Changes) -> list[tuple[Mapping[tuple[str, int], int], list[int]]]:
+    return [
+        (changes.dropped_stages, _KINDS_OF_A_STAGE),
+        (changes.dropped_signals, [Payload.SIGNAL.value]),
+        (changes.dropped_snapshots, [Payload.SNAPSHOT.value]),
+        (changes.dropped_segments, [Payload.SEGMENT.value]),
+        (changes.dropped_new_states, [Payload.NEW_STATE.value]),
+    ]
 
 
 def in_groups(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -181,7 +189,7 @@ def _context(changes: Changes) -> list[bulk.Write]:
     return [bulk.upsert(tables.context, kept), bulk.delete(tables.context, deleted)]
 
 
-def _dropped_payloads(sizes: Mapping[tuple[str, int], int], kinds: list[int]) -> Iterator[bulk.Write]:
+def _payload_deletions(sizes: Mapping[tuple[str, int], int], kinds: list[int]) -> Iterator[bulk.Write]:
     """Yield the deletions of payloads, grouped by their size to the nearest power of two.
 
     Each group is weighted by that size, so that a large operation can tell how many deletions fit in one piece.

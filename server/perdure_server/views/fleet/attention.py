@@ -1,5 +1,6 @@
 """Lists what needs a person across all of an application's runs, for the dashboard's front page."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -8,6 +9,7 @@ from perdure._shared.enums import StageStatus
 from perdure.v1 import run_pb2
 from perdure_server.masking.masker import Masker
 from perdure_server.store import tables
+from perdure_server.store.errors import Damaged
 from perdure_server.views.fleet.backlog import Backlog, QueueView, backlog
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import stage_views
@@ -91,11 +93,13 @@ def waiting_stages(reader: ViewReader, page: WaitingStagesQuery) -> list[Waiting
     listed = []
     for row in found:
         run = runs[row.run_id]
-        masker = Masker.of_run(reader.connection, run.id)
-        [view] = stage_views.without_payloads(reader, run, [row.position], masker)
-        method = run.entity_call.method if run.entity_call else None
-        key = masker.text(run.key or run.idempotency_key or "") or None
-        listed.append(WaitingStage(run.id, run.name, method, key, view))
+        # The list of runs shows a damaged run, and nobody could act on its stage here.
+        with suppress(Damaged):
+            masker = Masker.of_run(reader.connection, run.id)
+            [view] = stage_views.without_payloads(reader, run, [row.position], masker)
+            method = run.entity_call.method if run.entity_call else None
+            key = masker.text(run.key or run.idempotency_key or "") or None
+            listed.append(WaitingStage(run.id, run.name, method, key, view))
     return listed
 
 
@@ -122,8 +126,15 @@ def _failures(reader: ViewReader) -> list[FailureGroup]:
     # The error code is masked with the secrets of one run of the group. If that leaves the code readable, then that
     # run's own page shows the code too, so nothing more is revealed.
     return [
-        FailureGroup(handler, Masker.of_run(reader.connection, run_id).text(code), count, latest_at)
+        FailureGroup(handler, _masked_code(reader, run_id, code), count, latest_at)
         for handler, code, count, latest_at, run_id in reader.connection.execute(
             query.limit(_MOST_GROUPS)
         ).all()
     ]
+
+
+def _masked_code(reader: ViewReader, run_id: str, code: str) -> str:
+    try:
+        return Masker.of_run(reader.connection, run_id).text(code)
+    except Damaged:
+        return "(damaged)"

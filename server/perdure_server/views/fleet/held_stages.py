@@ -1,10 +1,12 @@
 """Lists the stages that policies are holding back, for the dashboard's page of policies."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from perdure_server.store import row_format, tables
+from perdure_server.store import bulk, row_format, tables
+from perdure_server.store.errors import Damaged
 from perdure_server.store.queries import policies as stored
 from perdure_server.views.fleet.policies import held_by
 from perdure_server.views.reader import ViewReader
@@ -45,8 +47,9 @@ def _queues_of(reader: ViewReader, policy_name: str) -> list[HeldQueue]:
             _stage.route == route,
             _stage.ready_at == since,
         )
-        row = reader.connection.execute(oldest.limit(1)).one()
-        run, stage = reader.run(row.run_id), row_format.to_stage(row)
-        reason = WaitExplainer(reader, run, [stage]).of(stage)
-        queues.append(HeldQueue(stage.handler, depth, since, run.id, stage.position, reason))
+        with suppress(Damaged):
+            [row] = bulk.read(reader.connection, tables.stages, oldest.limit(1))
+            run, stage = reader.run(row[0]), row_format.to_stage(row)
+            reason = WaitExplainer(reader, run, [stage]).of(stage)
+            queues.append(HeldQueue(stage.handler, depth, since, run.id, stage.position, reason))
     return queues

@@ -55,9 +55,9 @@ def list_ticks(reader: ViewReader, request: wire.ListTicksRequest) -> wire.ListT
         )
 
     size = page_size(request.page_size, default=_LARGEST_PAGE, largest=_LARGEST_PAGE)
-    found = reader.connection.execute(
-        query.order_by(tick.scheduled_for.desc(), tick.trigger_id.desc()).limit(size)
-    ).all()
+    found = stored.read_ticks(
+        reader.connection, query.order_by(tick.scheduled_for.desc(), tick.trigger_id.desc()).limit(size)
+    )
 
     response = wire.ListTicksResponse()
     for row in found:

@@ -11,12 +11,12 @@ import sqlalchemy as sa
 
 from perdure_server.core.model.run import Run
 from perdure_server.core.payloads import Payload
-from perdure_server.store import tables
+from perdure_server.store import bulk, tables
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.stage_rows import present_in
 
 _SUFFIX = ".model"
-_LONGEST_PROGRESS = 200
+_LONGEST_PROGRESS = 320
 _COUNTS = ("input_tokens", "output_tokens", "tool_calls")
 _stage, _payload = tables.stages.c, tables.payloads.c
 
@@ -43,7 +43,9 @@ def model_calls(reader: ViewReader, run: Run) -> dict[int, ModelCall]:
     )
 
     found = {}
-    for position, handler, text in reader.connection.execute(query):
+    for position, handler, stored in reader.connection.execute(query):
+        row = (run.id, position, Payload.PROGRESS.value, stored, None)
+        [(_, _, _, text, _)] = bulk.decrypted(reader.connection, tables.payloads, [row])
         usage = json.loads(text or "null")
         counts = [usage.get(name) for name in _COUNTS] if isinstance(usage, dict) else [None]
         if all(isinstance(count, int) for count in counts):

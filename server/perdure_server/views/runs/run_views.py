@@ -8,6 +8,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload
 from perdure_server.masking.masker import REDACTED_JSON, Masker
+from perdure_server.store.errors import Damaged
 from perdure_server.store.queries import payload_reads, run_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.reader import ViewReader
@@ -66,9 +67,21 @@ def get_summary(reader: ViewReader, run_id: str) -> run_pb2.RunSummary:
 
 
 def summary(reader: ViewReader, run: Run, masker: Masker | None = None) -> run_pb2.RunSummary:
-    view = _from_row(reader, run, masker)
-    view.waiting_on = waiting_on.of_run(reader, run)
-    view.waiting_behind = turns.waiting_behind(reader, run) or ""
+    """Return the run's summary. That of a damaged run says little else, so that a list can show the other runs."""
+    try:
+        if run.damage:
+            raise Damaged(run.damage, run.id)
+        view = _from_row(reader, run, masker)
+        view.waiting_on = waiting_on.of_run(reader, run)
+        view.waiting_behind = turns.waiting_behind(reader, run) or ""
+    except Damaged as error:
+        return run_pb2.RunSummary(
+            id=run.id,
+            name=run.name,
+            status=f"RUN_STATUS_{run.status}",
+            created_at=timestamp(run.created_at),
+            waiting_on=str(error),
+        )
     return view
 
 

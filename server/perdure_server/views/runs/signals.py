@@ -11,7 +11,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.unread_signals import Signal
 from perdure_server.core.payloads import Payload
 from perdure_server.masking.masker import Masker
-from perdure_server.store import tables
+from perdure_server.store import bulk, tables
 from perdure_server.store.queries import payload_reads, signal_reads
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.replies import timestamp
@@ -36,7 +36,9 @@ def listed(reader: ViewReader, run: Run, masker: Masker) -> list[ListedSignal]:
     taken = sa.select(tables.signals).where(
         column.run_id == run.id, sa.not_(column.unread), column.spent_at.is_(None)
     )
-    rows = reader.connection.execute(taken.order_by(column.number.desc()).limit(_LISTED_OF_EACH)).all()
+    rows = bulk.read(
+        reader.connection, tables.signals, taken.order_by(column.number.desc()).limit(_LISTED_OF_EACH)
+    )
 
     found = signal_reads.unread_signals(reader.connection, run, _LISTED_OF_EACH) + [
         Signal(*row[1:]) for row in rows

@@ -202,11 +202,11 @@ def of_run(reader: ViewReader, run: Run) -> str:
             else reason
         )
 
-    found = reader.connection.execute(_MOST_URGENT_STAGE, {"run_id": run.id, "served": list(reader.served)})
-    if (row := found.first()) is None:
+    given = {"run_id": run.id, "served": list(reader.served)}
+    if not (found := bulk.read(reader.connection, tables.stages, _MOST_URGENT_STAGE, given)):
         return "none of its stages can begin; rerun or skip one"
 
-    stage = row_format.to_stage(row)
+    stage = row_format.to_stage(found[0])
     mentioned = _workflow_to_mention(reader, run)
     explainer = WaitExplainer(reader, run, [stage])
     sentence = f"stage {stage.name!r}: {explainer.of(stage)}"

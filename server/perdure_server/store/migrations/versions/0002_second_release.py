@@ -18,6 +18,7 @@ _RELEASED_TABLES = (
 _NEW_TABLES = (
     "schedules", "schedule_pipelines", "operations", "pieces", "cleanups", "policy_changes",
     "joined_starts", "admission_queues", "watches", "entities", "chunks", "webhooks", "deliveries", "signing_key",
+    "encryption", "blobs", "blob_references",
 )  # fmt: skip
 
 
@@ -61,6 +62,8 @@ def upgrade() -> None:
     _add_entities()
     _add_streams()
     _add_web()
+    _add_encryption()
+    _add_blobs()
     if op.get_bind().dialect.name == "postgresql":
         _copy_privileges()
         _shut_out_released_servers()
@@ -343,5 +346,51 @@ def _add_web() -> None:
         sa.Column("id", Key, primary_key=True),
         sa.Column("record", sa.LargeBinary, nullable=False),
     )
-    signing_key = op.create_table("perdure_signing_key", sa.Column("secret", Key, primary_key=True))
-    op.bulk_insert(signing_key, [{"secret": secrets.token_hex(32)}])
+    signing_key = op.create_table(
+        "perdure_signing_key",
+        sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("secret", sa.Text, nullable=False),
+    )
+    op.bulk_insert(signing_key, [{"id": 1, "secret": secrets.token_hex(32)}])
+
+
+def _add_encryption() -> None:
+    encryption = op.create_table(
+        "perdure_encryption",
+        sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("key_ids", sa.Text, nullable=False),
+        sa.Column("proposed_id", sa.Text),
+        sa.Column("objection", sa.Text),
+    )
+    op.bulk_insert(encryption, [{"id": 1, "key_ids": "none"}])
+
+
+def _add_blobs() -> None:
+    blobs, references, expires = "perdure_blobs", "perdure_blob_references", _where("expires_at IS NOT NULL")
+    op.create_table(
+        blobs,
+        sa.Column("id", Key, primary_key=True),
+        sa.Column("app", Key, nullable=False),
+        sa.Column("digest", Key, nullable=False),
+        sa.Column("size", sa.BigInteger, nullable=False),
+        sa.Column("store_id", sa.Text, nullable=False),
+        sa.Column("key", sa.Text, nullable=False),
+        sa.Column("status", Key, nullable=False),
+        sa.Column("expires_at", sa.Double),
+    )
+    op.create_index(f"{blobs}_by_digest", blobs, ["app", "digest", "status"])
+    op.create_index(f"{blobs}_ready", blobs, ["app", "digest"], unique=True, **_where("status = 'READY'"))
+    op.create_index(f"{blobs}_expiring", blobs, ["expires_at"], **expires)
+
+    op.create_table(
+        references,
+        sa.Column("owner_id", Key, primary_key=True),
+        sa.Column("position", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("kind", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("digest", Key, primary_key=True),
+        sa.Column("expires_at", sa.Double),
+        sqlite_with_rowid=False,
+    )
+    op.create_index(f"{references}_by_digest", references, ["app", "digest", "expires_at"])
+    op.create_index(f"{references}_expiring", references, ["expires_at"], **expires)

@@ -1,0 +1,39 @@
+"""`client.blobs`, for the blobs that are passed around outside payloads."""
+
+from perdure._client.drivers import (
+    AsyncDriver,
+    BlockingDriver,
+    Call,
+    CallSequence,
+    SubClient,
+    Upload,
+    operation,
+)
+from perdure._definitions.arguments import Duration, seconds
+from perdure._payloads.blob import Blob
+from perdure._shared.errors import InvalidRequest
+from perdure.v1.blob_service_pb2 import ReadBlobPartRequest
+
+
+class _BlobCalls(SubClient):
+    @operation
+    def get(self, digest: str) -> CallSequence[Blob]:
+        """Return the stored blob that has this digest, or raise `NotFound`."""
+        reply = yield Call("ReadBlobPart", ReadBlobPartRequest(digest=digest))
+        return Blob(digest=digest, size=reply.size)
+
+    @operation
+    def put(self, blob: Blob, *, keep: Duration = 86400) -> CallSequence[Blob]:
+        """Upload a blob that `Blob.of` has made, and keep it for at least `keep`, even if nothing refers to it."""
+        if not isinstance(blob, Blob) or blob._source is None:
+            raise InvalidRequest("put takes a Blob that Blob.of has made")
+        yield Upload(blob._source, seconds(keep, "keep"))
+        return Blob(digest=blob.digest, size=blob.size)
+
+
+class Blobs(_BlobCalls, BlockingDriver):
+    """The blobs of the client's application. A blob in a payload needs none of these calls."""
+
+
+class AsyncBlobs(_BlobCalls, AsyncDriver):
+    """The same calls as `Blobs`, to be awaited."""

@@ -1,0 +1,113 @@
+"""The content of a blob that was made in this process, which stays here until it has been uploaded."""
+
+import hashlib
+import io
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+from weakref import WeakValueDictionary
+
+from perdure._shared import blob_format, limits, validation
+from perdure._shared.errors import InvalidRequest
+
+_PART = limits.BLOB_PART_BYTES
+
+
+class Source:
+    """Reads the parts of one blob. It lives for as long as a `Blob`, a `Stage` or a `Pipeline` needs it."""
+
+    def __init__(self, digest: str, size: int, read_part: Callable[[int], bytes], *, is_copy: bool) -> None:
+        self.digest, self.size, self.read_part = digest, size, read_part
+        # Whether the content has been copied, so that nothing can change it.
+        self.is_copy = is_copy
+
+
+_by_digest: WeakValueDictionary[str, Source] = WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def find(digest: str) -> Source | None:
+    return _by_digest.get(digest)
+
+
+def named_in(message: Any) -> list[Source]:
+    """Return the sources of the blobs that a protobuf message refers to, as far as this process has them."""
+    if not _by_digest:
+        return []
+    return list(filter(None, map(find, sorted(blob_format.digests_in_request(message.SerializeToString())))))
+
+
+def of(content: Any) -> Source:
+    made = _read(content)
+    with _lock:
+        known = _by_digest.setdefault(made.digest, made)
+        # A copy is the safest source, and after that the file that was read last.
+        if not known.is_copy:
+            known.read_part, known.is_copy = made.read_part, made.is_copy
+    return known
+
+
+def _read(content: Any) -> Source:
+    if isinstance(content, bytes | bytearray | memoryview):
+        data = bytes(content)
+        return Source(
+            *_measure(io.BytesIO(data)), lambda index: data[index * _PART : (index + 1) * _PART], is_copy=True
+        )
+    if isinstance(content, str | os.PathLike):
+        with open(content, "rb") as file:
+            return _of_file(Path(content).absolute(), file) if os.path.isfile(content) else _copy_of(file)
+    if isinstance(content, io.TextIOBase):
+        raise InvalidRequest("Blob.of needs a file that was opened in binary mode, with 'rb'")
+    if not callable(getattr(content, "read", None)):
+        raise InvalidRequest(f"Blob.of takes a path, bytes or a binary file, not {type(content).__name__}")
+    return _copy_of(content)
+
+
+def _of_file(path: Path, file: IO[bytes]) -> Source:
+    validation.check_size(os.fstat(file.fileno()).st_size, limits.BLOB_BYTES, f"the file {path}")
+    digest, size = _measure(file)
+
+    def read_part(index: int) -> bytes:
+        try:
+            with path.open("rb") as again:
+                data = os.pread(again.fileno(), wanted := blob_format.part_size(size, index), index * _PART)
+        except OSError as error:
+            raise InvalidRequest(
+                f"the file {path} can no longer be read for its Blob: {error.strerror}"
+            ) from None
+        if len(data) != wanted:
+            raise InvalidRequest(f"the file {path} has been cut short since Blob.of read it")
+        return data
+
+    return Source(digest, size, read_part, is_copy=False)
+
+
+def _copy_of(file: IO[bytes]) -> Source:
+    """Copy what is left of a file, which its owner is free to close afterwards."""
+    copy, lock = tempfile.SpooledTemporaryFile(_PART), threading.Lock()  # noqa: SIM115 (it lives as long as the source)
+
+    def read_part(index: int) -> bytes:
+        with lock:
+            copy.seek(index * _PART)
+            return copy.read(_PART)
+
+    weakref.finalize(read_part, copy.close)
+    return Source(*_measure(file, copy), read_part, is_copy=True)
+
+
+def _measure(file: IO[bytes], copy: IO[bytes] | None = None) -> tuple[str, int]:
+    hashed, size = hashlib.sha256(), 0
+    while (data := file.read(_PART)) != b"":
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise InvalidRequest(
+                f"Blob.of needs a file whose read() gives bytes, but it gave {type(data).__name__}"
+            )
+        validation.check_size(size := size + len(data), limits.BLOB_BYTES, "the blob, so far,")
+        hashed.update(data)
+        if copy is not None:
+            copy.write(data)
+    return f"sha256:{hashed.hexdigest()}", size

@@ -1,0 +1,1 @@
+"""The blob store, which holds the parts of blobs outside the database."""
