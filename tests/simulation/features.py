@@ -18,7 +18,7 @@ _COMMON = [
 ]
 # These features add many runs, so only one seed in sixteen has any of them. See coordination/.
 COORDINATION = ["entities", "keys", "start_signals", "debounce", "open_runs", "calls"]
-FEATURES = [*_COMMON, *COORDINATION, "retention", "bursts", "streams", "routes"]
+FEATURES = [*_COMMON, *COORDINATION, "retention", "bursts", "streams", "routes", "blobs", "encryption"]
 
 
 def choose(seed):
@@ -34,6 +34,7 @@ def choose(seed):
         chosen += random.sample(COORDINATION, 2) + ["retention"] * (random.random() < 0.3)
         # A worker with local steps runs the calls of a burst ahead of their turn.
         chosen += ["bursts"] * ("entities" in chosen and "local_steps" in chosen)
+    chosen += ["blobs"] * (seed % 32 in (3, 6)) + ["encryption"] * (seed % 7 == 0)
     return chosen + ["streams"] * (seed % 8 == 7) + ["routes"] * (seed % 16 == 10)
 
 

@@ -1,6 +1,7 @@
 """A deterministic simulation of the real engine under faults. `World` runs one seed.
 
 The servers, workers and clients in actors/ run on one thread, in simulated time, and take every random choice
+from tests.simulation.checks import blobs
 from the seed, so a seed always gives the same trace. For the first seconds, faults/ breaks commits, messages,
 processes and clocks. checks/ verifies the guarantees after every commit, and that every run ends once the faults
 have stopped.
@@ -19,6 +20,7 @@ from tests.simulation.actors.operator import Operator
 from tests.simulation.actors.schedule_owner import ScheduleOwner
 from tests.simulation.actors.server import Server
 from tests.simulation.actors.worker import Worker
+from tests.simulation.checks import blobs
 from tests.simulation.checks.large_operations import Pieces
 from tests.simulation.checks.runner import Checks
 from tests.simulation.checks.stored_rows import Stored
@@ -64,7 +66,11 @@ class World:
         self.checks = Checks(self)
 
     def play(self):
-        with self.database.opened(), errors_raised():
+        with (
+            self.database.opened(is_encrypted="encryption" in self.features),
+            blobs.in_every_payload(self.features),
+            errors_raised(),
+        ):
             for each in (*self.servers, *self.workers, self.clients, self.operator, self.schedule_owner):
                 each.start()
             Callers(self).start()

@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
-from typing import IO, Any, NamedTuple, Self, final
+from typing import IO, Any, NamedTuple, NoReturn, Self, final
 
 from perdure._payloads import blob_sources
 from perdure._payloads.blob_reader import BlobReader
 from perdure._payloads.blob_sources import Source
 from perdure._shared import blob_format
-from perdure._shared.errors import Conflict
+from perdure._shared.errors import Conflict, InvalidRequest
 from perdure._util.running_workflow import refuse_in_workflow
 
 
@@ -118,6 +118,9 @@ class Blob:
         return {"title": "Blob", "type": "object", "properties": fields, "required": list(fields)}
 
     def _upload_in_handler(self) -> None:
+        """Upload a blob that a handler has made, or is putting in a payload although it was made elsewhere."""
+        if self._source is not None:
+            refuse_in_workflow("a Blob that Blob.of has made in this process")
         if (
             self._source is not None
             and (server := current_server.get()) is not None
@@ -140,11 +143,15 @@ def reference_to(blob: Blob) -> dict[str, Any]:
     return {blob_format.KEY: blob.digest, "size": blob.size}
 
 
-def prepare_to_send(blob: Blob) -> None:
-    """Upload a blob that is being put in a handler's payload, in case it was made outside that handler."""
-    if blob._source is not None:
-        refuse_in_workflow("a Blob that Blob.of has made in this process")
-        blob._upload_in_handler()
+def forbid_uploads() -> None:
+    """Refuse, for the rest of this context, to encode a blob that would first have to be uploaded."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise InvalidRequest(
+            "a workflow cannot upload a Blob, because its code is replayed; do that in an @app.handler"
+        )
+
+    current_server.set(BlobServer(refuse, refuse))
 
 
 def from_reference(value: Any) -> Any:

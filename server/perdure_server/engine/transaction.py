@@ -220,9 +220,7 @@ class Transaction:
     def find_read_only(self, app: str, run_id: str) -> Run | None:
         """Return a run that was loaded or peeked at, or None. The caller must not change the run."""
         run = None if run_id in self.runs else self._peeked.get(run_id)
-        if run is not None and run.app == app and run.damage:
-            raise DataLoss(run.damage)
-        return run if run is not None and run.app == app else self.find(app, run_id)
+        return run if run is not None and run.app == app and not run.damage else self.find(app, run_id)
 
     def load_schedules(self, keys: Collection[ScheduleKey]) -> None:
         for schedule in schedules.load(self.connection, list(keys), self.loader.lock):
@@ -243,6 +241,8 @@ class Transaction:
     def get(self, app: str, run_id: str) -> Run:
         run = self.find(app, run_id)
         if run is None:
+            if (peeked := self._peeked.get(run_id)) and peeked.app == app and peeked.damage:
+                raise DataLoss(peeked.damage)
             raise NotFound(f"there is no run {quoted(run_id)}")
         return run
 

@@ -44,6 +44,7 @@ INTERFACES = (
     *("signal ping-pong", "a gather of 2", "Client on threads", "embedded", "Environment"),
 )
 READINGS = ("chunks, live", "chunks, stored", "chunks, as server-sent events")
+ENCRYPTED = ("pipeline", "workflow", "pipeline with 10 KB inputs")
 LAYOUTS = ("2 servers", "4 servers", "1 server, 2 ms away")
 
 FIGURES = {
@@ -97,6 +98,10 @@ FIGURES = {
     ),
     "startup": grid(["import perdure", "first result"], "seconds"),
     "guarded": grid(["plain", "guarded"], RATE, LATENCY, "cpu_ms_per_step"),
+    "encryption": grid(map(", ".join, product(ENCRYPTED, ["plain", "encrypted"])), RATE, "cpu_ms_per_step"),
+    "blobs": grid(["a checked copy", "upload", "download"], "mib_per_second")
+    | grid(["a small upload", "a small download"], LATENCY)
+    | {("server", "peak_mib")},
     "languages": grid(["Python", "Go", "Node"], RATE, LATENCY, "cpu_ms_per_step", "worker_cpu_ms_per_step"),
     "dashboard": grid(["closed", "open"], RATE, "cpu_ms_per_step")
     | grid(["open"], "percent_of_time_on_the_page", "slowest_page_ms")
@@ -121,6 +126,8 @@ RATIOS = {
     | grid((f"{context} / no context" for context in CONTEXTS), "seconds"),
     "processes": {("process / thread", LATENCY)}
     | grid((f"{kind}, 2 at once / {kind}, 1 at once" for kind in ("thread", "process")), "seconds"),
+    "encryption": grid((f"{work}, encrypted / {work}, plain" for work in ENCRYPTED), RATE),
+    "blobs": grid(["upload / a checked copy", "download / a checked copy"], "mib_per_second"),
     "guarded": grid(["guarded / plain"], RATE, LATENCY, "cpu_ms_per_step"),
     "languages": grid(["Go / Python", "Node / Python"], RATE, LATENCY),
     "dashboard": grid(["open / closed"], RATE, "cpu_ms_per_step"),

@@ -7,6 +7,7 @@ from math import inf
 from tests.simulation import features
 from tests.simulation.checks import (
     approvals,
+    blobs,
     controls,
     polls,
     promptness,
@@ -105,6 +106,12 @@ class Checks:
             waits.check(stored, run, self._discarded_signals[run.id])
             if tally["commits that changed a run"] % _WAITING_ON_EVERY == 0 and not world.pieces.are_pending:
                 waits.check_waiting_on(stored, run, world.database.connection, clock)
+        if (
+            "blobs" in world.features
+            and tally["commits"] % _WAITING_ON_EVERY == 0
+            and not world.pieces.are_pending
+        ):
+            blobs.check(world.database.connection, tally)
         world.database.connection.rollback()
 
     def check_answer(self, command, answer):
@@ -148,3 +155,5 @@ class Checks:
             self._coordination.at_end(world)
         streams.check(self.streams, world.stored, world.database.connection, world.tally)
         results.check(world.stored, world.database.connection, world.tally)
+        if "blobs" in world.features:
+            blobs.check(world.database.connection, world.tally)

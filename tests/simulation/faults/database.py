@@ -3,12 +3,14 @@
 import sqlite3
 from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import sqlalchemy as sa
 
 from perdure._shared.errors import Unavailable
 from perdure_server.store import bulk, tables
+from perdure_server.store.encryption.cipher import CIPHER, NO_ENCRYPTION, Cipher
 from perdure_server.store.errors import Contended
 
 _WATCHED = (
@@ -45,6 +47,9 @@ _LOCK_FAULTS = {
 DELETED = "deleted from "
 
 
+_ENCRYPTION = Cipher(["00000001"], SimpleNamespace(find=lambda _: bytes(32)))
+
+
 class Crash(BaseException):
     """The server dies in the middle of a transaction."""
 
@@ -59,7 +64,7 @@ class FaultyDatabase:
         self._timeline = timeline
         self._faults = faults
         self._on_commit = on_commit
-        self._select = bulk.select
+        self._select = bulk._select
         # When each simulated lock ends, by table and key. A lock stands for the open transaction of a frozen
         # server.
         self._locked_until = {}
@@ -69,9 +74,10 @@ class FaultyDatabase:
         self._cut_off = set()
 
     @contextmanager
-    def opened(self):
+    def opened(self, *, is_encrypted=False):
         self.set_to({})
-        with patch.object(bulk, "select", self._select_unless_locked):
+        self.connection.info[CIPHER] = _ENCRYPTION if is_encrypted else NO_ENCRYPTION
+        with patch.object(bulk, "_select", self._select_unless_locked):
             yield
 
     @contextmanager
@@ -118,7 +124,11 @@ class FaultyDatabase:
 
     def snapshot(self):
         return {
-            table: bulk.execute(self.connection, f"SELECT * FROM {table.name}", fetch=True)
+            table: bulk.decrypted(
+                self.connection,
+                table,
+                bulk.execute(self.connection, f"SELECT * FROM {table.name}", fetch=True),
+            )
             for table in tables.metadata.tables.values()
         }
 
@@ -154,20 +164,20 @@ class FaultyDatabase:
     def tables_that_mention(self, run_id):
         """Return the tables that still have rows of the run.
 
-        Ticks are left out, since a tick may name a deleted run.
+        Ticks are left out, since a tick may name a deleted run. So are references to blobs, which expire first.
         """
         return [
             table.name
             for table in tables.metadata.tables.values()
             for column in table.primary_key
-            if column.name in ("id", "run_id", "owner_id")
+            if column.name in ("id", "run_id", "owner_id") and table is not tables.blob_references
             if self.connection.scalar(sa.select(column).where(column == run_id))
         ]
 
     def lock(self, table, key, seconds):
         self._locked_until[table, key] = self._timeline.now + seconds
 
-    def _select_unless_locked(self, connection, table, keys, lock="", **options):
+    def _select_unless_locked(self, connection, table, keys, by, lock, *options):
         if lock and self._locked_until:
             free = [key for key in keys if self._locked_until.get((table, key), 0) <= self._timeline.now]
             if len(free) < len(keys):
@@ -175,7 +185,7 @@ class FaultyDatabase:
                 if "SKIP LOCKED" not in lock:
                     raise Contended
             keys = free
-        return self._select(connection, table, keys, lock, **options)
+        return self._select(connection, table, keys, by, lock, *options) if keys else []
 
 
 @cache
@@ -187,11 +197,19 @@ def _shared_database():
     """
     written = []
     driver = sqlite3.connect(":memory:", isolation_level=None, cached_statements=1024)
-    driver.create_function("note_written", -1, lambda *row: written.append(row))
+
+    def note_written(name, *row):
+        [row] = info.get(CIPHER, NO_ENCRYPTION).decrypt(
+            tables.metadata.tables[name.removeprefix(DELETED)], [row]
+        )
+        written.append((name, *row))
+
+    driver.create_function("note_written", -1, note_written)
 
     engine = sa.create_engine("sqlite://", creator=lambda: driver, poolclass=sa.StaticPool)
     sa.event.listen(engine, "begin", lambda _: driver.execute("BEGIN"))
     connection = engine.connect()
+    info = connection.info
     tables.metadata.create_all(connection)
     connection.commit()
 

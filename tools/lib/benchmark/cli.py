@@ -9,7 +9,9 @@ from pathlib import Path
 from lib.benchmark import chart, report
 from lib.benchmark.results import Result
 from lib.benchmark.scenarios import (
+    blobs,
     dashboard,
+    encryption,
     entities,
     entity_growth,
     environment,
@@ -64,6 +66,8 @@ SCENARIOS: dict[str, Callable[[Settings], Result]] = {
     "overload": overload.run,
     "startup": startup.run,
     "guarded": guarded.run,
+    "encryption": encryption.run,
+    "blobs": blobs.run,
     "dashboard": dashboard.run,
     "languages": languages.run,
 }

@@ -17,7 +17,7 @@ import pydantic_core
 
 from perdure._payloads import shapes
 from perdure._payloads.annotations import Annotation, annotation_of
-from perdure._payloads.blob import Blob, prepare_to_send
+from perdure._payloads.blob import Blob
 from perdure._payloads.encode import writing
 from perdure._payloads.errors import PayloadError
 from perdure._payloads.shapes import UNKNOWN_ZONE, Shape
@@ -252,7 +252,7 @@ class Description:
         if shape.kind == "enum":
             self._check_scalar(value.value)
         elif isinstance(value, Blob):
-            prepare_to_send(value)
+            value._upload_in_handler()
         elif isinstance(value, Decimal):
             if not value.is_finite():
                 self._note_possible_loss("JSON has no NaN or infinity")

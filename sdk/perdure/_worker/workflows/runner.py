@@ -4,6 +4,7 @@ Turns are short, so one thread takes many of them in a row. Another thread joins
 on a call to the server, or when a turn has been queued for too long.
 """
 
+import contextvars
 import threading
 import time
 from collections import deque
@@ -14,6 +15,7 @@ from typing import Any
 
 from perdure._app.app import NameAndVersion
 from perdure._definitions.handler import Handler
+from perdure._payloads.blob import forbid_uploads
 from perdure._rpc.transport import Connection
 from perdure._util import tracing
 from perdure._worker.attempt import Attempt
@@ -69,9 +71,10 @@ class TurnRunner:
     def _add_thread(self) -> None:
         if self._queue:
             self._served_at = time.monotonic()
-            self._threads.start(self._run_jobs)
+            self._threads.start(partial(contextvars.Context().run, self._run_jobs))
 
     def _run_jobs(self) -> None:
+        forbid_uploads()
         while True:
             try:
                 job, _ = self._queue.popleft()

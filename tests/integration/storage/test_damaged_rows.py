@@ -1,0 +1,125 @@
+"""Stored bytes that were altered or swapped are an error for their own run alone."""
+
+import pytest
+
+from lib.processes import wait_until
+from perdure import App, Context, DataLoss, Pipeline, TickOutcome
+from tests.support import web
+from tests.support.cluster import execute, perdure
+
+app = App()
+KEY = "--encryption-key-file"
+
+# Each is a table and a column, and what must be read before a worker gets the stage.
+NEEDED_BY_A_TASK = [
+    ("runs", "state"),
+    ("stages", "state"),
+    ("stages", "spec"),
+    ("payloads", "json"),
+    ("context", "json"),
+]
+ONLY_SHOWN = [("masks", "secret"), ("logs", "message"), ("chunks", "json"), ("stages", "output")]
+
+
+@app.handler
+def work(given: str, ctx: Context) -> str:
+    ctx.log.info("working")
+    ctx.emit("chunk")
+    return given[:5]
+
+
+def start(client, text):
+    return client.start(
+        work, text * 200, values={"a": text}, secrets={"b": f"secret {text}"}, labels={"of": "test"}
+    )
+
+
+def swap_in(db, table, column, victim, donor):
+    key = "id" if table == "runs" else "run_id"
+    value = f"SELECT {column} FROM perdure_{table} WHERE {key} = '{donor.id}' LIMIT 1"
+    execute(db, f"UPDATE perdure_{table} SET {column} = ({value}) WHERE {key} = '{victim.id}'")
+
+
+def test_open_runs_with_swapped_rows_hold_up_no_other(serve, db, new_key_file):
+    cluster = serve(KEY, new_key_file())
+    victims, donor = [start(cluster.client, "v") for _ in NEEDED_BY_A_TASK], start(cluster.client, "d")
+    cluster.server.kill()
+    [[intact]] = execute(db, f"SELECT json FROM perdure_payloads WHERE run_id = '{victims[3].id}'")
+    for victim, (table, column) in zip(victims, NEEDED_BY_A_TASK, strict=True):
+        swap_in(db, table, column, victim, donor)
+    cluster.server.start()
+    cluster.serve(app)
+
+    assert [run.result(60) for run in [donor, *(start(cluster.client, "n") for _ in range(20))]][::20] == [
+        "ddddd",
+        "nnnnn",
+    ]
+    for victim, (table, column) in zip(victims, NEEDED_BY_A_TASK, strict=True):
+        with pytest.raises(DataLoss, match=rf"altered or damaged: perdure_{table}\.{column} .*{victim.id}"):
+            victim.view()
+    with pytest.raises(DataLoss):
+        victims[0].result(60)
+    with pytest.raises(DataLoss):
+        victims[1].signal("go")
+
+    listed = {each.id: each for each in cluster.client.runs(labels={"of": "test"})}
+    assert len(listed) == len(victims) + 21
+    assert "altered or damaged" in listed[victims[0].id].waiting_on
+    assert web.get(cluster.server, "/").status == 200
+    assert "altered or damaged" in web.get(cluster.server, f"/runs/{victims[0].id}").text
+    assert "Traceback" not in cluster.server.output
+
+    execute(db, f"UPDATE perdure_payloads SET json = '{intact}' WHERE run_id = '{victims[3].id}'")
+    assert victims[3].result(60) == "vvvvv"
+
+
+def test_altered_rows_of_ended_runs_are_errors_and_can_be_deleted_or_rekeyed(serve, db, new_key_file):
+    cluster = serve(KEY, key_file := new_key_file())
+    cluster.serve(app)
+    *victims, plain, donor = [start(cluster.client, "v") for _ in range(len(ONLY_SHOWN) + 2)]
+    for run in [*victims, plain, donor]:
+        run.wait(60)
+    for victim, (table, column) in zip(victims, ONLY_SHOWN, strict=True):
+        swap_in(db, table, column, victim, donor)
+    execute(db, f"""UPDATE perdure_stages SET output = '"forged"' WHERE run_id = '{plain.id}'""")
+
+    for read in (
+        victims[0].view,
+        victims[1].logs,
+        lambda: list(victims[2].stream()),
+        victims[3].result,
+        plain.result,
+    ):
+        with pytest.raises(DataLoss):
+            read()
+    assert (donor.result(), len(cluster.client.runs())) == ("vvvvv", len(victims) + 2)
+
+    for victim in victims:
+        victim.delete()
+    wait_until(lambda: not execute(db, "SELECT 1 FROM perdure_cleanups"))
+    cluster.server.kill()
+    key_file.write_text(new_key_file("newer").read_text() + key_file.read_text())
+    rekeyed = perdure("db", "rekey", "--db", db, KEY, key_file)
+    assert (rekeyed.returncode, "1 rows were damaged" in rekeyed.stderr, plain.id in rekeyed.stderr) == (
+        1,
+        True,
+        True,
+    )
+    cluster.server.start()
+    assert donor.result() == "vvvvv"
+
+
+def test_a_damaged_schedule_fails_only_its_own_ticks(serve, db, new_key_file):
+    cluster = serve(KEY, new_key_file())
+    schedules = cluster.client.schedules
+    schedules.put("damaged", Pipeline("p").stage("s", "unserved"), every=1, overlap="allow")
+    schedules.put("donor", Pipeline("q").stage("s", "unserved"), cron="@yearly")
+    donated = "SELECT pipeline FROM perdure_schedule_pipelines WHERE name = 'donor'"
+    execute(db, f"UPDATE perdure_schedule_pipelines SET pipeline = ({donated})")
+
+    [failed, *_] = wait_until(
+        lambda: [each for each in schedules.ticks("damaged") if each.outcome is TickOutcome.FAILED]
+    )
+    assert "altered or damaged" in failed.reason
+    cluster.serve(app)
+    assert start(cluster.client, "n").result(60) == "nnnnn"
