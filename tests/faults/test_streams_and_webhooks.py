@@ -12,6 +12,8 @@ from lib.processes import Server, wait_until
 from perdure import App, Webhook, workflow
 from perdure_server.store.backends import backups
 from tests.support.cluster import Cluster
+from tests.support.raw import stage
+from tests.support.streams import chunks_of, events, standing
 
 SECRET = "s3cret"
 app = App()
@@ -122,3 +124,34 @@ def test_a_reader_starts_again_if_the_database_goes_back_and_its_offsets_are_reu
     assert (reset.is_reset, reset.stage) == (True, "")
     run.signal("word", "stop")
     assert [chunk.value for chunk in chunks] == ["kept", "new"]
+
+
+def test_a_browser_that_resumes_from_any_event_learns_that_the_database_went_back(
+    own_cluster, http, tmp_path
+):
+    cluster = own_cluster(db=(db := f"sqlite:///{tmp_path}/live.db"))
+    run_id = cluster.raw.start(stage("s")).run_id
+    task = cluster.raw.lease()
+
+    def finish(*numbers):
+        cluster.raw.succeed(task, notes={"chunks": [{"value_json": str(each)} for each in numbers]})
+
+    def read(**request):
+        return http.get(f"{cluster.server.url}/api/runs/{run_id}/streams/output", **request).text.splitlines()
+
+    backups.back_up(db, tmp_path / "backup")
+    finish(1, 2, 3)
+    ids = [each["id"] for each in events(read()) if "id" in each]
+    assert [standing(chunks_of(read(params={"after": each}))) for each in ids] == [[2, 3], [3], []]
+
+    cluster.server.kill()
+    for file in tmp_path.glob("live.db*"):
+        file.unlink()
+    backups.restore(tmp_path / "backup", db)
+    cluster.server.start()
+    wait_until(lambda: cluster.client.get_run(run_id).view(), "the server to answer")
+    finish(4, 5, 6, 7)
+
+    for each in ids:
+        reset, *chunks = chunks_of(read(headers={"Last-Event-ID": each}))
+        assert (reset.is_reset, reset.stage, standing(chunks)) == (True, "", [4, 5, 6, 7])

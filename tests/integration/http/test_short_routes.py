@@ -191,21 +191,25 @@ class TestEvents:
                 assert has_read.wait(60)
                 raise Failure("once")
 
-        path, got = f"/api/runs/{cluster.start(write).id}/streams/answer", []
+        path, got, ids = f"/api/runs/{cluster.start(write).id}/streams/answer", [], []
         with http.stream("GET", path) as reply:
             assert reply.headers["Content-Type"].startswith("text/event-stream")
             for event in events(reply.iter_lines()):
-                got.append((event.get("id"), event.get("event"), event["data"]))
+                got.append((event.get("event"), event["data"]))
+                ids.append(event.get("id"))
                 has_read.set()
         assert got == [
-            ("1", None, {"offset": 1, "stage": "write", "value": "try 1"}),
-            ("2", "reset", {"offset": 2, "stage": "write", "value": 1}),
-            ("3", None, {"offset": 3, "stage": "write", "value": "try 2"}),
-            (None, "end", {"status": "COMPLETED"}),
+            (None, {"offset": 1, "stage": "write", "value": "try 1"}),
+            ("reset", {"offset": 2, "stage": "write", "value": 1}),
+            (None, {"offset": 3, "stage": "write", "value": "try 2"}),
+            ("end", {"status": "COMPLETED"}),
         ]
-        resumed = http.get(f"{path}?after=3", headers={"Last-Event-ID": "1"}).text.splitlines()
-        assert [each.offset for each in chunks_of(resumed)] == [2, 3]
-        assert http.get(path, headers={"Last-Event-ID": "x"}).status_code == 400
+        assert ids[3] is None
+        for last_id, rest in [("1", [2, 3]), (ids[0], [2, 3]), (ids[1], [3]), (ids[2], [])]:
+            resumed = http.get(f"{path}?after=3", headers={"Last-Event-ID": last_id}).text.splitlines()
+            assert [each.offset for each in chunks_of(resumed)] == rest
+        for bad in ("x", "1.2", "1-2", "1-2.3", "9" * 19):
+            assert http.get(path, headers={"Last-Event-ID": bad}).status_code == 400
 
     def test_no_text_can_forge_an_event(self, cluster, http):
         forged = "a\n\nevent: end\rdata: {}\r\n\u2028id: 9\u2029\x85"

@@ -10,11 +10,11 @@ from contextlib import ExitStack
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from perdure._shared import truncation
-from perdure._shared.errors import InvalidRequest, PerdureError, Unavailable
+from perdure._shared.errors import PerdureError, Unavailable
 from perdure._shared.status_codes import details_of, status_of
 from perdure.v1 import run_pb2
 from perdure.v1 import stream_service_pb2 as wire
+from perdure_server.web.api import event_ids
 from perdure_server.web.api.api_request import ApiRequest
 
 _MEDIA_TYPE = "text/event-stream"
@@ -49,8 +49,8 @@ async def follow(req: ApiRequest, run_id: str, name: str) -> Response:
         else:
             await req.authenticate("ReadStream")
             req.options("after")
-        request = wire.ReadStreamRequest(run_id=run_id, stream=name, after=_after(req))
-        first = await req.call("ReadStream", request)
+        request = wire.ReadStreamRequest(run_id=run_id, stream=name)
+        first = await _first_page(req, request)
     except Unavailable as error:
         # A browser never connects again after an error status, but it does after a stream that has ended.
         if _MEDIA_TYPE not in req.http.headers.get("accept", ""):
@@ -59,13 +59,20 @@ async def follow(req: ApiRequest, run_id: str, name: str) -> Response:
     return _EventResponse(_events(req, request, first), req.reservations.pop_all())
 
 
-def _after(req: ApiRequest) -> int:
-    text = req.http.headers.get("last-event-id") or req.http.query_params.get("after") or "0"
-    if not (text.isascii() and text.isdigit() and len(text) <= 18):
-        raise InvalidRequest(
-            f"Last-Event-ID or after must be the offset of a chunk, not {truncation.quoted(text)}"
-        )
-    return int(text)
+async def _first_page(req: ApiRequest, request: wire.ReadStreamRequest) -> wire.ReadStreamResponse:
+    place = event_ids.parse(
+        req.http.headers.get("last-event-id") or req.http.query_params.get("after") or "0"
+    )
+    request.after, request.cursor = place.after, place.cursor
+    page: wire.ReadStreamResponse = await req.call("ReadStream", request)
+    if not place.witness:
+        return page
+
+    # The witness is read second, so that no restore can come between its check and the page unnoticed.
+    request.cursor = place.witness
+    further: wire.ReadStreamResponse = await req.call("ReadStream", request)
+    has_gone_back = any(chunk.is_reset and not chunk.stage for chunk in further.chunks)
+    return further if has_gone_back else page
 
 
 async def _events(
@@ -75,7 +82,7 @@ async def _events(
     request.wait_seconds = _WAIT_SECONDS
     try:
         while True:
-            yield "".join(map(_event, page.chunks)) or ":\n\n"
+            yield "".join(map(_event, page.chunks, event_ids.of_page(page))) or ":\n\n"
             if page.ended:
                 break
             request.cursor = page.cursor
@@ -88,7 +95,7 @@ async def _events(
     yield f"{_RECONNECT_SELDOM}event: end\ndata: {json.dumps(last)}\n\n"
 
 
-def _event(chunk: wire.Chunk) -> str:
+def _event(chunk: wire.Chunk, event_id: str) -> str:
     value, kind = chunk.value_json.translate(_LINE_BREAKS), "event: reset\n" if chunk.is_reset else ""
     data = f'{{"offset":{chunk.offset},"stage":{json.dumps(chunk.stage)},"value":{value}}}'
-    return f"id: {chunk.offset}\n{kind}data: {data}\n\n"
+    return f"id: {event_id}\n{kind}data: {data}\n\n"

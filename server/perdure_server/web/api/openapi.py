@@ -43,7 +43,7 @@ _PARAMETERS = {
     "delay": ("query", "number", "The seconds after which the run begins."),
     "key": ("query", "string", "Of the runs with this name and key, only one is under way at a time."),
     "if_open": ("query", "string", "What to do if the key has an open run: fail, use, queue or replace."),
-    "after": ("query", "integer", "Begin after the chunk with this offset."),
+    "after": ("query", "string", "Begin after the chunk with this offset, or the event with this id."),
     "Idempotency-Key": ("header", "string", "A repeated request with the same value does nothing again."),
     "Last-Event-ID": ("header", "string", "Resume after this event."),
 }
