@@ -7,7 +7,7 @@ from perdure._shared import limits, validation
 from perdure.v1 import stream_service_pb2 as wire
 from perdure_server.core.model.stream_cursor import Cursor
 from perdure_server.engine.commands.stream_commands import AwaitChunks
-from perdure_server.masking.streams import HOLD_SECONDS
+from perdure_server.masking.streams import HOLD_SECONDS, Hold
 from perdure_server.rpc.auth.access import OPERATORS, Caller
 from perdure_server.rpc.backend import Backend
 from perdure_server.views.streams import pages
@@ -38,7 +38,9 @@ async def read_stream(
     if not cursor.idle_at:
         return read(cursor)
 
-    seconds = min(request.wait_seconds, HOLD_SECONDS / 4) if cursor.is_held else request.wait_seconds
+    seconds = request.wait_seconds
+    if cursor.is_held == Hold.UNTIL_ANY_CHANGE:
+        seconds = min(seconds, HOLD_SECONDS / 4)
     news = await backend.ask(caller, AwaitChunks(caller.app, run_id, cursor), seconds)
     if news.chunks is None or is_masked or cursor.is_held:
         return read(cursor)

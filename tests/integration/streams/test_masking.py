@@ -7,7 +7,9 @@ from urllib.parse import quote
 import pytest
 
 from lib.processes import wait_until
+from perdure import workflow
 from perdure.v1.stream_service_pb2 import ReadStreamRequest
+from perdure_server.masking import streams
 from tests.support.raw import stage
 
 SECRET = "sk-live/4f9a+77e1c0"
@@ -22,8 +24,13 @@ class Watched:
         self.run_id = self.raw.start(*stages, secrets_json={"key": json.dumps(secret)}).run_id
         self.tasks = self.raw.ready()
 
-    def emit(self, *values, by="a"):
-        self.raw.heartbeat(self.tasks[by], chunks=[{"value_json": json.dumps(each)} for each in values])
+    def emit(self, *values, by="a", **notes):
+        chunks = [{"value_json": json.dumps(each)} for each in values]
+        self.raw.heartbeat(self.tasks[by], chunks=chunks, **notes)
+
+    def retry(self):
+        self.raw.report(self.tasks["a"], released={})
+        self.tasks["a"] = self.raw.lease()
 
     def finish(self):
         for task in self.tasks.values():
@@ -37,6 +44,12 @@ class Watched:
         reply = self.read(cursor=self.cursor, **fields)
         self.cursor = reply.cursor
         return values(reply)
+
+
+@pytest.fixture
+def after_a_pause(monkeypatch):
+    """Makes every chunk count as old. The virtual clock can't be moved on while a stage is running."""
+    monkeypatch.setattr(streams, "HOLD_SECONDS", 0)
 
 
 def values(reply):
@@ -85,23 +98,89 @@ def test_a_secret_is_found_across_two_stages_and_across_withdrawn_chunks(timed):
     watched = Watched(timed)
     watched.emit(SECRET[:5], by="b")
     watched.emit("withdrawn")
-    watched.raw.report(watched.tasks["a"], released={})
-    watched.tasks["a"] = watched.raw.lease()
+    watched.retry()
     watched.emit(SECRET[5:])
     watched.finish()
     assert "".join(watched.more()) == "[REDACTED]"
 
 
-def test_text_that_may_begin_a_secret_is_held_back_only_briefly(cluster):
-    watched = Watched(cluster)
-    watched.emit("plain text.", "waiting for jobs")
+@pytest.mark.parametrize("length", [1, 3, 8])
+def test_the_beginning_of_a_secret_is_held_back_however_long_the_pause(timed, after_a_pause, length):
+    watched = Watched(timed)
+    watched.emit("plain text.", f" {SECRET[:length]}")
     assert watched.more() == ["plain text."]
-    assert wait_until(lambda: watched.more(wait_seconds=60)) == ["waiting for jobs"]
+    watched.emit("noise", by="b")
+    assert watched.more() == []
+    watched.emit(f"{SECRET[length:]}.")
+    assert watched.more() == [" [REDACTED]", "noise", "."]
 
-    watched.emit(f" {SECRET[:8]}")
-    assert wait_until(lambda: watched.more(wait_seconds=60)) == [" [REDACTED]"]
-    watched.emit(f"{SECRET[8:]}.")
-    assert watched.more() == ["."]
+
+def test_text_that_was_held_back_arrives_when_the_stream_goes_on_or_ends(timed):
+    watched = Watched(timed)
+    watched.emit("waiting for jobs")
+    assert watched.more() == []
+    watched.emit(" and for tasks")
+    assert watched.more() == ["waiting for jobs"]
+    watched.finish()
+    assert watched.more() == [" and for tasks"]
+
+
+@pytest.mark.parametrize("length", [2, 8])
+@pytest.mark.parametrize("unsaved", [None, "a wrong turn"])
+def test_a_secret_that_a_retry_finishes_from_saved_progress_does_not_show(
+    timed, after_a_pause, length, unsaved
+):
+    watched = Watched(timed)
+    watched.emit(SECRET[:length], progress_json="1")
+    watched.emit(unsaved or SECRET[length : length + 1])
+    got = watched.more()
+    watched.retry()
+    got += watched.more()
+    watched.emit(SECRET[length:], ".")
+    assert got + watched.more() == ["[REDACTED]", "", "."]
+
+
+def test_a_secret_whose_end_was_withdrawn_stays_masked(timed):
+    watched = Watched(timed)
+    watched.emit(SECRET[:-1], progress_json="1")
+    watched.emit(SECRET[-1])
+    assert watched.more() == ["[REDACTED]", ""]
+    watched.retry()
+    watched.emit("Something else.")
+    watched.finish()
+    assert values(watched.read()) == ["[REDACTED]", "Something else."]
+
+
+def test_a_long_beginning_is_held_back_while_another_stage_may_withdraw_what_follows_it(timed, after_a_pause):
+    watched = Watched(timed)
+    watched.emit(SECRET[:8], by="b")
+    watched.raw.succeed(watched.tasks["b"])
+    watched.emit("a wrong turn")
+    assert watched.more() == []
+    watched.retry()
+    watched.emit(SECRET[8:])
+    assert watched.more() == ["[REDACTED]", ""]
+
+
+def test_a_waiting_reader_gets_held_text_once_progress_covers_what_follows_it(cluster):
+    watched = Watched(cluster)
+    watched.emit("two jobs", progress_json="1")
+    watched.emit(" are done.")
+    assert watched.more() == []
+    watched.emit(progress_json="2")
+    assert wait_until(lambda: watched.more(wait_seconds=60)) == ["two jobs", " are done."]
+
+
+def test_a_message_of_a_workflow_does_not_keep_the_answer_to_it_waiting(timed):
+    @timed.app.workflow
+    async def chat():
+        workflow.emit({"said": "thanks"})
+        workflow.emit("You are welcome.")
+        await workflow.wait_for_signal("more")
+
+    request = ReadStreamRequest(run_id=timed.start(chat, secrets={"key": SECRET}).id, masked=True)
+    timed.advance(5)
+    assert values(timed.raw.streams.ReadStream(request)) == [{"said": "thanks"}, "You are welcome."]
 
 
 @pytest.mark.parametrize("completes", [False, True])

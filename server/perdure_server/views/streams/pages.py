@@ -11,6 +11,7 @@ from perdure._shared.enums import RunStatus
 from perdure.v1 import stream_service_pb2 as wire
 from perdure_server.core.changes import RESETS, Chunk
 from perdure_server.core.model.stream_cursor import Cursor
+from perdure_server.masking.streams import MaskedPage
 from perdure_server.store.queries import chunk_reads
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.streams.stored_stream import StoredStream
@@ -35,10 +36,10 @@ def read_page(reader: ViewReader, request: PageRequest) -> wire.ReadStreamRespon
 
     rows, is_whole = _next_rows(stream, cursor.offset)
     chunks = [row for row in rows if row.stream != RESETS and not stream.is_void(row)]
-    shown = stream.masked(chunks) if request.is_masked else chunks
-    if len(shown) < len(chunks):
+    shown, hold = stream.masked(chunks) if request.is_masked else MaskedPage(chunks)
+    if hold:
         rows = [row for row in rows if row.offset < chunks[len(shown)].offset]
-        cursor = cursor._replace(is_held=1)
+        cursor = cursor._replace(is_held=hold.value)
 
     shown += [row for row in rows if row.stream == RESETS and _may_have_chunks_of(row, stream, cursor)]
     cursor = cursor.past(rows[-1]) if rows else cursor

@@ -2,16 +2,21 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 
+from perdure._shared.enums import StageStatus
 from perdure_server.core.changes import RESETS, Chunk
 from perdure_server.core.model.run import Run
 from perdure_server.masking.masker import Masker
-from perdure_server.masking.streams import PageMasker
+from perdure_server.masking.streams import MaskedPage, PageMasker
+from perdure_server.store import tables
 from perdure_server.store.queries import chunk_reads
+from perdure_server.views import stage_rows
 from perdure_server.views.reader import ViewReader
+
+_IS_OPEN = tables.stages.c.status.in_([each.value for each in StageStatus if not each.is_terminal])
 
 
 class StoredStream:
@@ -42,15 +47,27 @@ class StoredStream:
         index = bisect_right(offsets, chunk.offset)
         return index < len(offsets) and void_from[index] <= chunk.offset
 
-    def masked(self, page: Sequence[Chunk]) -> list[Chunk]:
+    def has_withdrawal(self, after: int, up_to: int) -> bool:
+        starts = self._withdrawal_starts
+        return bisect_right(starts, after) < bisect_right(starts, up_to)
+
+    def open_handlers(self, stages: Collection[str]) -> dict[str, int]:
+        found = stage_rows.each(self._reader, self.run, _IS_OPEN, tables.stages.c.name.in_(list(stages)))
+        return {stage.name: stage.first_unsaved_chunk for stage in found if not stage.is_workflow}
+
+    def masked(self, page: Sequence[Chunk]) -> MaskedPage:
         """Return these consecutive chunks with the run's secrets masked. The last few may be held back."""
         if not page or not self._masker.has_secrets:
-            return list(page)
-        return PageMasker(self._masker, page, self.chunks, self.run.status, self._reader.now).masked()
+            return MaskedPage(list(page))
+        return PageMasker(self._masker, page, self, self.run.status, self._reader.now).masked()
 
     @cached_property
     def _masker(self) -> Masker:
         return Masker.of_run(self._reader.connection, self.run.id)
+
+    @cached_property
+    def _withdrawal_starts(self) -> list[int]:
+        return sorted({start for _, void_from in self._resets_by_stage.values() for start in void_from})
 
     @cached_property
     def _resets_by_stage(self) -> dict[str, tuple[list[int], list[int]]]:

@@ -47,7 +47,7 @@ def read_tail(reader: ViewReader, run: Run, name: str) -> StreamTail:
     stream = SkippingStream(reader, run, name)
     chunks, is_whole = _last_chunks(stream)
     try:
-        chunks = stream.masked(chunks)
+        chunks = stream.masked(chunks).chunks
     except TooMuchWithdrawn:
         # A secret could begin in the chunks that are out of reach, so nothing is safe to show.
         return StreamTail(names, name, [], is_whole=False)
