@@ -271,7 +271,7 @@ class TestSignedAddresses:
         headers = {"Origin": "https://elsewhere.example", "Host": "tunnel.example"}
         reply = guarded.post(f"{url}&added=by-the-provider", json={"cents": 5}, headers=headers)
         assert (reply.json(), reply.headers["Access-Control-Allow-Origin"]) == ({"result": "DELIVERED"}, "*")
-        assert run.result(60) == {"cents": 5}
+        assert run.result(60) == {"cents": 5, "added": "by-the-provider"}
         assert guarded.post(url).status_code == 409
 
     def test_a_form_becomes_an_object_and_an_idempotency_key_drops_a_repeat(self, guarded):
@@ -282,6 +282,35 @@ class TestSignedAddresses:
         ]
         assert replies == ["BUFFERED", "DUPLICATE"]
         assert [(each.name, each.payload) for each in run.view().unread_signals] == [("a/b é", form)]
+
+    @pytest.mark.parametrize(
+        ("body", "payload"),
+        [
+            ({}, {}),
+            ({"json": {}}, {}),
+            ({"json": {"cents": 5, "id": "7 é"}}, {"cents": 5}),
+            ({"data": {"state": "sent"}}, {"state": "sent"}),
+        ],
+        ids=["empty", "no fields", "json", "form"],
+    )
+    def test_the_parameters_that_a_provider_adds_join_the_payload(self, guarded, body, payload):
+        run = guarded.admin.start(WAITING)
+        assert guarded.post(f"{run.url(signal='paid')}&id=7+%C3%A9&to=x&to=y", **body).is_success
+        assert run.result(60) == payload | {"id": "7 é", "to": ["x", "y"]}
+
+    @pytest.mark.parametrize(
+        ("query", "body", "message"),
+        [
+            ("id=7", [1], "the parameter 'id', but the body is not an object"),
+            ("id=7", {"id": "8"}, "give different values for 'id'"),
+            ("id=%ff", {}, "not UTF-8"),
+            ("app=theirs", {}, "the parameter 'app' twice"),
+        ],
+    )
+    def test_parameters_that_cannot_join_the_payload_are_refused(self, guarded, query, body, message):
+        run = guarded.admin.start(WAITING)
+        reply = guarded.post(run.url(signal="paid").replace("?", f"?{query}&"), json=body)
+        assert (reply.status_code, message in reply.text, run.view().status) == (400, True, "RUNNING")
 
     def test_an_altered_address_allows_nothing(self, guarded):
         run, other = guarded.admin.start(WAITING), guarded.admin.start(WAITING)

@@ -193,6 +193,13 @@ def test_a_delivery_whose_body_is_not_used_is_listed_with_that_reason(guarded):
     assert ["the body was not used" in (each.reason or "") for each in hook.listed()] == [True, False]
 
 
+def test_a_delivery_with_parameters_is_listed_with_the_reason_why_they_are_not_used(guarded):
+    hook = Hook(guarded.admin)
+    hook.url += "?source=shop"
+    assert hook.send().is_success
+    assert "no signature covers the address's parameters" in hook.listed()[0].reason
+
+
 @pytest.mark.parametrize("body", ["id,url\n1,http://x/?a=1", '<a b="1"/>', "a=1\nb=2"])
 def test_other_text_is_not_taken_for_a_form(guarded, body):
     reply = Hook(guarded.admin).send(body, headers={"Content-Type": "application/x-www-form-urlencoded"})

@@ -27,6 +27,7 @@ T = TypeVar("T")
 BAD_ESCAPES = "the address has percent escapes that are not UTF-8"
 COMPRESSED = "the body is compressed; send it without Content-Encoding"
 _BODY_SECONDS = 30
+_SIGNED_PARAMETERS = frozenset({"signature", "expires", "app"})
 
 
 class Shared:
@@ -68,7 +69,7 @@ class ApiRequest:
 
     @property
     def is_signed(self) -> bool:
-        return not {"signature", "expires", "app"}.isdisjoint(self.http.query_params)
+        return not _SIGNED_PARAMETERS.isdisjoint(self.http.query_params)
 
     @property
     def is_compressed(self) -> bool:
@@ -116,9 +117,21 @@ class ApiRequest:
         for name in self.http.query_params.keys() - allowed:
             known = f"it takes {', '.join(allowed)}" if allowed else "it takes none"
             raise InvalidRequest(f"this address has no parameter {truncation.quoted(name)}; {known}")
+        return dict(self._parameters())
+
+    def added_parameters(self) -> list[tuple[str, str]]:
+        """Return the parameters that the sender has added to a signed address."""
+        for name in sorted(_SIGNED_PARAMETERS):
+            if len(self.http.query_params.getlist(name)) > 1:
+                raise InvalidRequest(
+                    f"the address has the parameter {name!r} twice; that name belongs to its signature"
+                )
+        return [(name, value) for name, value in self._parameters() if name not in _SIGNED_PARAMETERS]
+
+    def _parameters(self) -> list[tuple[str, str]]:
         try:
-            return dict(
-                parse_qsl(self.http.scope["query_string"].decode(), keep_blank_values=True, errors="strict")
+            return parse_qsl(
+                self.http.scope["query_string"].decode(), keep_blank_values=True, errors="strict"
             )
         except UnicodeDecodeError:
             raise InvalidRequest(BAD_ESCAPES) from None

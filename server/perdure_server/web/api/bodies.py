@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Iterable
 from urllib.parse import parse_qsl
 
-from perdure._shared import limits, validation
+from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import InvalidRequest
+from perdure_server.core import json_paths
 
 _FORM = "application/x-www-form-urlencoded"
 # curl and urllib call any body a form. A real one is a single line that begins with a field's name.
@@ -40,18 +42,42 @@ def as_json_or_form(body: bytes, content_type: str) -> str:
     if media_type(content_type) != _FORM or not _FORM_TEXT.fullmatch(text):
         return as_json(body)
 
-    fields: dict[str, list[str]] = {}
     try:
-        for name, value in parse_qsl(
-            text, keep_blank_values=True, errors="strict", max_num_fields=_FORM_FIELDS
-        ):
-            fields.setdefault(name, []).append(value)
+        pairs = parse_qsl(text, keep_blank_values=True, errors="strict", max_num_fields=_FORM_FIELDS)
     except ValueError:
         raise InvalidRequest(
             f"the body is neither JSON nor a UTF-8 form of at most {_FORM_FIELDS} fields"
         ) from None
-    plain = {name: values[0] if len(values) == 1 else values for name, values in fields.items()}
-    return as_json(json.dumps(plain, ensure_ascii=False).encode())
+    return as_json(json.dumps(_fields(pairs), ensure_ascii=False).encode())
+
+
+def with_parameters(payload: str, parameters: Iterable[tuple[str, str]]) -> str:
+    """Add an address's parameters to a payload as fields, or refuse them if that would lose anything."""
+    if not (fields := _fields(parameters)):
+        return payload
+    own = json_paths.DECODER.decode(payload or "{}")
+    if not isinstance(own, dict):
+        raise InvalidRequest(
+            f"the address has the parameter {truncation.quoted(next(iter(fields)))}, but the body is not an object "
+            "that it could be added to; send an object, a form or no body"
+        )
+    for name in sorted(fields.keys() & own.keys()):
+        if fields.pop(name) != own[name]:
+            raise InvalidRequest(
+                f"the address and the body give different values for {truncation.quoted(name)}; send only one"
+            )
+
+    # The body's own text is kept, since writing it anew could change its numbers.
+    added = json.dumps(fields, ensure_ascii=False)
+    return f"{payload[:-1]}, {added[1:]}" if own and fields else payload if own else added
+
+
+def _fields(pairs: Iterable[tuple[str, str]]) -> dict[str, str | list[str]]:
+    """Return each name's value, or its list of values if it has several."""
+    fields: dict[str, list[str]] = {}
+    for name, value in pairs:
+        fields.setdefault(name, []).append(value)
+    return {name: values[0] if len(values) == 1 else values for name, values in fields.items()}
 
 
 def media_type(content_type: str) -> str:

@@ -76,6 +76,8 @@ async def _accept(
     delivery.run_id = reply.run_id
     if reply.existed and not start.is_duplicate and not webhook.signal:
         delivery.reason = "the key had an open run and if_open is 'use', so the body was not used"
+    elif req.http.query_params and not start.is_duplicate:
+        delivery.reason = "no signature covers the address's parameters, so they were not used"
     delivery.outcome = (
         wire.DELIVERY_OUTCOME_DUPLICATE if start.is_duplicate else wire.DELIVERY_OUTCOME_ACCEPTED
     )

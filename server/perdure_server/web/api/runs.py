@@ -61,7 +61,6 @@ async def result(req: ApiRequest, run_id: str) -> Response:
 
 async def signal(req: ApiRequest, run_id: str, name: str) -> Response:
     if req.is_signed:
-        # A provider may add parameters of its own to a callback's address.
         await req.authenticate_address(run_id, "signals", name)
     else:
         await req.authenticate("SignalRun")
@@ -69,6 +68,7 @@ async def signal(req: ApiRequest, run_id: str, name: str) -> Response:
     payload = bodies.as_json_or_form(
         await req.body(limits.PAYLOAD_BYTES), req.http.headers.get("content-type", "")
     )
+    payload = bodies.with_parameters(payload, req.added_parameters())
     request = wire.SignalRunRequest(run_id=run_id, name=name, payload_json=payload, id=_idempotency_key(req))
     reply = await req.call("SignalRun", request)
     return JSONResponse({"result": wire.SignalResult.Name(reply.result).removeprefix("SIGNAL_RESULT_")})
