@@ -13,7 +13,7 @@ from perdure._definitions.handler import Handler
 from perdure._definitions.signature import Signature
 from perdure._payloads.codec import PLAIN, Codec, Packed, codec_for
 from perdure._shared import run_requests, validation
-from perdure._shared.errors import InvalidRequest
+from perdure._shared.errors import InvalidRequest, UnfitInput
 from perdure.v1 import run_request_pb2 as wire
 
 # The attribute of a registered class that has its definition.
@@ -65,7 +65,7 @@ class EntityDefinition(Handler[Any, Any]):
         return self.methods[method]
 
     def refuse_method(self, method: str) -> NoReturn:
-        raise InvalidRequest(
+        raise UnfitInput(
             f"entity {self.entity_name!r} has no method {method!r} that can be called; "
             f"its public async methods are {', '.join(self.methods)}"
         )

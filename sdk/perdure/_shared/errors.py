@@ -27,7 +27,7 @@ class TooLargeForProxy(TooLarge):
 
 
 class UnfitInput(InvalidRequest):
-    """An input does not fit the handler's annotation, so the handler was not called."""
+    """An input does not fit the handler's annotation, or a call its entity's methods, so no code was called."""
 
 
 class BatchError(InvalidRequest):

@@ -6,7 +6,7 @@ from typing import Any
 from perdure._definitions.entity import EntityDefinition
 from perdure._definitions.entity_state import EntityState
 from perdure._payloads.codec import Packed
-from perdure._shared.errors import InvalidRequest
+from perdure._shared.errors import InvalidRequest, UnfitInput
 from perdure._workflow.state import WorkflowState
 from perdure.v1.workflow_pb2 import EntityStart
 
@@ -18,7 +18,7 @@ async def main(state: WorkflowState, input: Packed, call: EntityStart) -> Any:
 
     signature = state.signature
     if method and input.json not in ("", "null") and not signature.takes_input:
-        raise InvalidRequest(f"method {method!r} takes no input")
+        raise UnfitInput(f"method {method!r} takes no input")
     args, kwargs = signature.bind(input.json, None, input.hints, rules=state.rules)
     if input.json and signature.takes_input:
         value = next(iter([*args, *kwargs.values()]))
@@ -30,7 +30,7 @@ async def main(state: WorkflowState, input: Packed, call: EntityStart) -> Any:
 async def _method_of(entity: EntityDefinition, call: EntityStart, state: WorkflowState) -> Callable[..., Any]:
     """Return the method, bound to an instance that has the stored state. Stall if this class does not fit the call."""
     if not call.method:
-        raise InvalidRequest(
+        raise UnfitInput(
             f"{entity.name!r} is an entity, so it can't be started as a workflow; call it instead"
         )
     if call.method_exists and call.method not in entity.methods:

@@ -23,6 +23,7 @@ from perdure import (
     InvalidRequest,
     Pipeline,
     Retry,
+    Stage,
     Unauthorized,
     Worker,
     embedded,
@@ -70,6 +71,48 @@ def test_a_run_answers_with_its_result_or_its_failure(served, cluster, http):
     )
     unfit = http.post("/api/run/double", json="many")
     assert (unfit.status_code, unfit.json()["code"]) == (400, "VALIDATION_ERROR")
+
+
+def test_large_numbers_that_a_float_can_hold_are_accepted(cluster, http):
+    cluster.handler(name="same")(lambda value: value)
+    cluster.serve()
+    assert http.post("/api/run/same", content=b'[1e308, 1e-999, "1e999"]').json() == [1e308, 0, "1e999"]
+
+
+def test_only_an_input_that_does_not_fit_is_blamed_on_the_caller(cluster, http):
+    @cluster.handler
+    def half(number: int):
+        return object()
+
+    @cluster.handler
+    def appends(ctx: Context):
+        ctx.append(Stage("next", "half", "many"))
+
+    @cluster.app.workflow
+    async def passes_on(number: int):
+        await workflow.call("half", "many")
+
+    cluster.serve()
+    for name, body, status in [
+        ("half", 1, 422),
+        ("appends", None, 422),
+        ("passes_on", 1, 422),
+        ("passes_on", "many", 400),
+    ]:
+        reply = http.post(f"/api/run/{name}", json=body)
+        assert (reply.status_code, reply.json()["code"]) == (status, "VALIDATION_ERROR"), name
+
+
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [("the input does not fit", 400), ("input.id: expected a number", 400), ("output can't be encoded", 422)],
+)
+def test_a_worker_that_names_no_exception_says_in_its_message_what_did_not_fit(
+    cluster, http, message, status
+):
+    run = cluster.start("foreign")
+    cluster.raw.fail(cluster.raw.lease("foreign"), "VALIDATION_ERROR", message=message)
+    assert http.get(f"/api/runs/{run.id}").status_code == status
 
 
 @pytest.mark.parametrize("details", ["1e999", '"\\ud800"', "9" * 5000], ids=["infinite", "surrogate", "long"])
@@ -129,6 +172,9 @@ def test_an_entity_is_called_by_its_name_key_and_method(served, http):
         ("/api/run/refused", b"{'a': 1}", 400, "the body is not valid JSON"),
         ("/api/run/refused", b"a=1", 400, "the body is not valid JSON"),
         ("/api/run/refused", b"NaN", 400, "NaN is not a JSON number"),
+        ("/api/run/refused?wait=0", b'{"a": [-1E+999]}', 400, "the number '-1E+999' is too large"),
+        ("/api/run/refused?wait=0", b"9" * 400 + b".5", 400, "is too large"),
+        ("/api/runs/nope/signals/go", b"1e999", 400, "the number '1e999' is too large"),
         ("/api/run/refused", b"1" * (2**21 + 1), 413, "over the limit of 2097152 bytes"),
         ("/api/run/refused", [b"1" * 2**20] * 3, 413, "over the limit of 2097152 bytes"),
         (
@@ -147,7 +193,7 @@ def test_an_entity_is_called_by_its_name_key_and_method(served, http):
         ("/api/runs/nope/signals/go", b"", 404, "there is no run 'nope'"),
         ("/api/runs/nope", b"", 405, "takes only GET"),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_a_bad_request_gets_its_status_and_a_reason_and_stores_nothing(
     cluster, http, path, body, status, message

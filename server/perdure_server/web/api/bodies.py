@@ -1,6 +1,7 @@
 """Reads the body of a request as JSON text."""
 
 import json
+import math
 import re
 from collections.abc import Iterable
 from urllib.parse import parse_qsl
@@ -13,6 +14,8 @@ _FORM = "application/x-www-form-urlencoded"
 # curl and urllib call any body a form. A real one is a single line that begins with a field's name.
 _FORM_TEXT = re.compile(r'[^\s{\["<,=][^\s"<,=]*=.*')
 _FORM_FIELDS = 1_000
+# A number can be too large for a float only if it has a long exponent or very many digits.
+_MAY_OVERFLOW = re.compile(r"[eE]\+?[0-9]{3}|(?<![0-9])[0-9]{200}")
 
 
 def text_of(body: bytes) -> str:
@@ -33,7 +36,17 @@ def as_json(body: bytes) -> str:
             raise InvalidRequest(
                 'the body is not valid JSON; send an object, or a text in quotes, as in "Ada"'
             ) from None
+        if _MAY_OVERFLOW.search(text):
+            json.loads(text, parse_int=len, parse_float=_refuse_if_infinite)
     return text
+
+
+def _refuse_if_infinite(number: str) -> None:
+    if math.isinf(float(number)):
+        raise InvalidRequest(
+            f"the body is not valid JSON: the number {truncation.quoted(number)} is too large, and would be "
+            "read as infinity"
+        )
 
 
 def as_json_or_form(body: bytes, content_type: str) -> str:

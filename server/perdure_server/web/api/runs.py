@@ -13,6 +13,7 @@ from perdure._shared.errors import InvalidRequest, Unavailable
 from perdure.v1 import entity_service_pb2, pipeline_pb2, run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.views.reader import ViewReader
+from perdure_server.views.runs import unfit_input
 from perdure_server.views.waiting import waiting_on
 from perdure_server.web.api import bodies, responses
 from perdure_server.web.api.api_request import ApiRequest
@@ -93,7 +94,11 @@ async def _result(req: ApiRequest, run_id: str, seconds: float) -> Response:
         case run_pb2.RUN_STATUS_FAILED:
             error = reply.error
             failure = {"code": error.code, "message": error.message, "stage": reply.failed_stage}
-            status = 400 if error.code == ErrorCode.VALIDATION_ERROR else 422
+            is_invalid = error.code == ErrorCode.VALIDATION_ERROR
+            is_callers_fault = is_invalid and await req.backend.view(
+                req.caller, unfit_input.has_failed_run, run_id
+            )
+            status = 400 if is_callers_fault else 422
             # The details are passed on as they are stored, since Python can't read and write all valid JSON.
             fields = json.dumps(about | failure, ensure_ascii=False).removesuffix("}")
             return responses.json_text(
