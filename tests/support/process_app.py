@@ -172,3 +172,13 @@ def is_gone(process):
 def wait_until_gone(processes):
     assert processes
     wait_until(lambda: all(map(is_gone, processes)), f"the end of {processes}")
+
+
+@app.handler(process=True)
+def emit_through_the_last_context(ctx: Context) -> str:
+    last, ctx.state["context"] = ctx.state.pop("context", None), ctx
+    if last is None:
+        return "kept"
+    del ctx.state["context"]
+    last.emit("late")
+    return "emitted"

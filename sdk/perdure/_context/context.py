@@ -16,6 +16,7 @@ from perdure._definitions import signed_urls
 from perdure._definitions.stage import Stage, stage_messages
 from perdure._payloads.codec import PLAIN, codec_for
 from perdure._shared import limits, truncation, validation
+from perdure._shared.errors import Conflict
 from perdure._shared.queues import OWN_PREFIX
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ class Context:
     - `cancellation` is a `CancellationToken`, which fires when the handler should stop.
     - `state` is the value that the app's lifespan yielded.
     - `worker_queue` is this worker's own queue. A stage with that `queue` runs in this same worker.
+
+    Once the handler has returned, `emit`, `save_progress`, `spawn` and `append` raise `Conflict`.
     """
 
     worker_queue = f"{OWN_PREFIX}none"
@@ -126,6 +129,8 @@ class Context:
 
     def append(self, *stages: Stage | Iterable[Stage]) -> None:
         """Add stages to run right after this one, if this attempt succeeds."""
+        if self._outbox.is_sealed:
+            self._refuse_late("append")
         self._appended += stage_messages(stages)
 
     def spawn(self, *stages: Stage | Iterable[Stage]) -> None:
@@ -135,7 +140,8 @@ class Context:
         with VALIDATION_ERROR.
         """
         self._mask_secrets()
-        self._outbox.spawn(stage_messages(stages))
+        if not self._outbox.spawn(stage_messages(stages)):
+            self._refuse_late("spawn")
 
     def save_progress(self, value: Any) -> None:
         """Record how far the work has come, for views and for the next attempt. It is sent in the background.
@@ -147,7 +153,8 @@ class Context:
         validation.check_size(truncation.size_of(text), limits.PROGRESS_BYTES, "progress")
         self._progress_json = text
         self._mask_secrets()
-        self._outbox.save_progress(text)
+        if not self._outbox.save_progress(text):
+            self._refuse_late("save_progress")
 
     def emit(self, value: Any, stream: str = limits.DEFAULT_STREAM) -> None:
         """Add a chunk to one of the run's streams, which `Run.stream` follows. It is sent in the background.
@@ -158,13 +165,22 @@ class Context:
         self.cancellation.raise_if_cancelled()
         text, size = chunks.encode(value, stream)
         self._mask_secrets()
-        self._outbox.emit(stream, text, size, self.cancellation.raise_if_cancelled)
+        if not self._outbox.emit(stream, text, size, self.cancellation.raise_if_cancelled):
+            self._refuse_late("emit")
 
     def url(
         self, *, signal: str | None = None, stream: str | None = None, expires_in: Duration | None = None
     ) -> str:
         """Return a signed address for this run, as `Run.url` does. This makes one call to the server."""
         return self._sign_url(signed_urls.request_for(self.run_id, signal, stream, expires_in))
+
+    def _refuse_late(self, method: str) -> None:
+        """Raise for a call that came too late to be sent, unless the token has told the handler so already."""
+        if not self.cancellation.cancelled:
+            raise Conflict(
+                f"ctx.{method} was called after the attempt of stage {self.stage!r} had ended, so it has no effect; "
+                "have the handler wait for its threads and tasks before it returns"
+            )
 
     def _context_values(self) -> Values:
         if self._values is None:

@@ -90,15 +90,18 @@ class Outbox:
             self._logs.append(line)
         self._notify()
 
-    def emit(self, stream: str, value_json: str, size: int, raise_if_cancelled: Callable[[], None]) -> None:
-        """Queue a chunk of this size in bytes. If the server is far behind, first wait until it has caught up."""
+    def emit(self, stream: str, value_json: str, size: int, raise_if_cancelled: Callable[[], None]) -> bool:
+        """Queue a chunk of this size in bytes, and return whether the outbox took it.
+
+        If the server is far behind, first wait until it has caught up.
+        """
         with self._lock:
             while self._unsent_weight > _UNSENT_CHUNKS_BYTES and not self._sealed:
                 raise_if_cancelled()
                 self._chunks_taken = self._chunks_taken or threading.Condition(self._lock)
                 self._chunks_taken.wait(_CANCEL_CHECK_SECONDS)
             if self._sealed:
-                return
+                return False
 
             validation.check_streamed(self._emitted + 1, self._emitted_bytes + size)
             was_empty, weight = not self._chunks, size + len(stream) + _CHUNK_OVERHEAD
@@ -108,27 +111,35 @@ class Outbox:
             self._unsent_weight += weight
         if was_empty:
             self._notify()
+        return True
 
-    def spawn(self, stages: Iterable[pipeline_pb2.Stage]) -> None:
+    def spawn(self, stages: Iterable[pipeline_pb2.Stage]) -> bool:
         unsplit, calls = deque(stages), []
         while unsplit:
             calls.append(_take(unsplit, _SPAWNS_BYTES, pipeline_pb2.Stage.ByteSize))
 
         with self._lock:
-            if not self._sealed:
-                self._spawns += calls
+            if self._sealed:
+                return False
+            self._spawns += calls
         self._notify()
+        return True
 
-    def save_progress(self, progress_json: str) -> None:
+    def save_progress(self, progress_json: str) -> bool:
         with self._lock:
             if self._sealed:
-                return
+                return False
             progress, self.progress_at = _Progress(progress_json, self._emitted), monotonic()
             if self._progress_has_waited:
                 self._later_progress = progress
             else:
                 self._progress = progress
         self._notify()
+        return True
+
+    @property
+    def is_sealed(self) -> bool:
+        return self._sealed
 
     def seal(self, result: wire.Result) -> bool:
         """Set the result and accept nothing more. Return False, and do nothing, if there already is a result.

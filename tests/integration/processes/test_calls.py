@@ -29,6 +29,12 @@ def test_a_child_is_reused_and_has_its_own_state_and_middleware(client):
     assert (second.state["calls"] - first.state["calls"], first.caller) == (1, "middleware")
 
 
+def test_a_context_that_outlives_its_handler_refuses_a_chunk(client):
+    assert client.start(handlers.emit_through_the_last_context).result(60) == "kept"
+    with pytest.raises(RunFailed, match=r"ctx\.emit was called after the attempt"):
+        client.start(handlers.emit_through_the_last_context).result(60)
+
+
 def test_the_whole_context_works(client):
     pipeline = (
         Pipeline("all").stage("first", handlers.double, 5).stage("use", handlers.use_context, timeout=600)

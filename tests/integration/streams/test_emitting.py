@@ -11,6 +11,7 @@ import pytest
 from lib.processes import wait_until
 from perdure import (
     AsyncClient,
+    Conflict,
     Context,
     Failure,
     InvalidRequest,
@@ -19,6 +20,7 @@ from perdure import (
     Poll,
     Retry,
     RunFailed,
+    Stage,
     workflow,
 )
 from perdure._shared import limits
@@ -229,6 +231,24 @@ def test_a_bad_chunk_is_refused_where_it_is_emitted(value, stream, message):
     with pytest.raises(InvalidRequest, match=message):
         ctx.emit(value, stream)
     assert ctx.emitted == {"output": [[1, 2]]}
+
+
+@pytest.mark.parametrize("as_step", [False, True])
+def test_a_context_that_outlives_its_handler_refuses_what_it_could_not_send(timed, as_step):
+    kept = []
+
+    @timed.handler
+    def leave(ctx: Context):
+        kept.append(ctx)
+
+    @timed.app.workflow
+    async def flow():
+        await leave()
+
+    timed.start(flow if as_step else leave).result()
+    for method in ("emit", "save_progress", "spawn", "append"):
+        with pytest.raises(Conflict, match=f"ctx.{method} was called after the attempt .* had ended"):
+            getattr(kept[0], method)(Stage("late", leave) if method in ("spawn", "append") else "late")
 
 
 def test_a_negative_count_of_earlier_chunks_fails_the_attempt(timed):

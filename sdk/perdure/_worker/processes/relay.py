@@ -29,21 +29,22 @@ class Relay(Outbox):
     def log(self, message: str, level: int, time: float) -> None:
         self._note("log", truncation.cut(message, limits.LOG_LINE_BYTES), level, time)
 
-    def emit(self, stream: str, value_json: str, size: int, raise_if_cancelled: Callable[[], None]) -> None:
-        if self._is_forked:
-            return
+    def emit(self, stream: str, value_json: str, size: int, raise_if_cancelled: Callable[[], None]) -> bool:
+        self._refuse_if_forked()
         # The limits are checked here as well as in the worker, so that the error is raised in the handler.
         with self._lock:
             validation.check_streamed(self._emitted + 1, self._emitted_bytes + size)
             self._emitted += 1
             self._emitted_bytes += size
-        self._note("emit", stream, value_json, size)
+        return self._note("emit", stream, value_json, size)
 
-    def spawn(self, stages: Iterable[pipeline_pb2.Stage]) -> None:
-        self._note("spawn", *(stage.SerializeToString() for stage in stages))
+    def spawn(self, stages: Iterable[pipeline_pb2.Stage]) -> bool:
+        self._refuse_if_forked()
+        return self._note("spawn", *(stage.SerializeToString() for stage in stages))
 
-    def save_progress(self, progress_json: str) -> None:
-        self._note("save_progress", progress_json)
+    def save_progress(self, progress_json: str) -> bool:
+        self._refuse_if_forked()
+        return self._note("save_progress", progress_json)
 
     def read_outputs(self, page_token: str) -> ReadTaskResponse:
         return ReadTaskResponse.FromString(self._ask("read_outputs", page_token))
@@ -61,15 +62,21 @@ class Relay(Outbox):
     def _is_forked(self) -> bool:
         return os.getpid() != self._pid
 
-    def _note(self, method: str, *arguments: Any) -> None:
-        if not self._is_forked:
-            with self._lock:
-                if not self._sealed:
-                    self._channel.send(Note(method, arguments))
-
-    def _ask(self, method: str, argument: Any) -> Any:
+    def _refuse_if_forked(self) -> None:
         if self._is_forked:
             raise Conflict("a process that a handler has forked can't call the server through its Context")
+
+    def _note(self, method: str, *arguments: Any) -> bool:
+        """Pass a call on to the worker's outbox, and return whether that was still possible."""
+        if self._is_forked:
+            return False
+        with self._lock:
+            if not self._sealed:
+                self._channel.send(Note(method, arguments))
+            return not self._sealed
+
+    def _ask(self, method: str, argument: Any) -> Any:
+        self._refuse_if_forked()
         with self._lock:
             if self._sealed:
                 raise Conflict("the attempt has ended")
