@@ -66,7 +66,7 @@ class App:
     def entity(self, cls: type[E], /) -> type[E]: ...
     @overload
     def entity(
-        self, *, name: str | None = None, idle_ttl: Duration | None = None
+        self, *, name: str | None = None, idle_ttl: Duration | None = None, retired_fields: Iterable[str] = ()
     ) -> Callable[[type[E]], type[E]]: ...
     def entity(self, *classes: Any, **options: Any) -> Any:
         """Register a pydantic model or a dataclass as an entity: `@app.entity`, or `@app.entity(...)` with options.
@@ -76,6 +76,8 @@ class App:
 
         - `name` is what callers call the entity. The default is the name of the class.
         - `idle_ttl` deletes a key's state once it has had no call for that long.
+        - `retired_fields` lists the fields that were removed, so that no new field is taken for one of them renamed.
+          A field of a nested record is named by its path, as in `"items.note"`.
         """
         if not classes:
             return lambda cls: self.entity(cls, **options)

@@ -2,12 +2,12 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from types import MethodType
 from typing import Any, NamedTuple, NoReturn
 
-from perdure._definitions.arguments import Duration, optional_seconds
+from perdure._definitions.arguments import Duration, names, optional_seconds
 from perdure._definitions.entity_state import EntityState
 from perdure._definitions.handler import Handler
 from perdure._definitions.signature import Signature
@@ -23,7 +23,14 @@ _DEFINITION = "__perdure_entity__"
 class EntityDefinition(Handler[Any, Any]):
     """To a worker, an entity is one workflow. Each call of it says which method to run."""
 
-    def __init__(self, cls: type, *, name: str | None = None, idle_ttl: Duration | None = None) -> None:
+    def __init__(
+        self,
+        cls: type,
+        *,
+        name: str | None = None,
+        idle_ttl: Duration | None = None,
+        retired_fields: Iterable[str] = (),
+    ) -> None:
         if isinstance(cls, str):
             raise TypeError(f"give an entity's name by keyword: @app.entity(name={cls!r})")
         if not (isinstance(cls, type) and (dataclasses.is_dataclass(cls) or hasattr(cls, "model_fields"))):
@@ -36,6 +43,7 @@ class EntityDefinition(Handler[Any, Any]):
         self.idle_ttl = optional_seconds(idle_ttl, "idle_ttl")
         if self.idle_ttl is not None:
             validation.check_seconds(self.idle_ttl, "idle_ttl")
+        self.retired_fields = frozenset(names(retired_fields, "retired_fields"))
         _check_fields(cls)
 
         async def stand_in() -> None:
@@ -127,7 +135,7 @@ class EntityAddress:
         if self.definition is None:
             return PLAIN.decode(stored.json or "{}", "state")
         try:
-            return EntityState(self.definition.state, stored).value
+            return EntityState(self.definition.state, stored, self.definition.retired_fields).value
         except InvalidRequest as error:
             raise InvalidRequest(f"entity {self.id.name} {self.id.key!r} {error}") from None
 

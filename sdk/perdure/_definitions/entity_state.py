@@ -1,5 +1,6 @@
 """Reads an entity's stored state through today's class, and encodes what a method has left, without losing any."""
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ class EntityState:
     the caller adds the subject.
     """
 
-    def __init__(self, codec: Codec, stored: Packed) -> None:
+    def __init__(self, codec: Codec, stored: Packed, retired_fields: Collection[str]) -> None:
         self._codec = codec
         self._unknown: UnknownFields | None = None
         try:
@@ -31,12 +32,17 @@ class EntityState:
                 f"cannot read its state: {error}; change the class so that the stored state fits it"
             ) from None
 
-        # A field that an earlier class had already gone without can't be one that today's class has renamed.
-        passed_on = self._unknown.passed_on if self._unknown else ()
+        # Nothing in the state can tell a renamed field from a removed one and a new one, so only the class may say so.
         for record in records:
-            ignored = {key: item for key, item in record.ignored.items() if key not in passed_on}
+            ignored = {
+                key: item
+                for key, item in record.ignored.items()
+                if ".".join((*record.path, key)) not in retired_fields
+            }
             if lost := renames.lost_keys(ignored, record.defaulted):
-                loss = renames.describe(record, lost, list(record.defaulted), "every entity has the new one")
+                retired = [".".join((*record.path, key)) for key in lost[:5]]
+                otherwise = f"give @app.entity retired_fields={retired}"
+                loss = renames.describe(record, lost, list(record.defaulted), otherwise)
                 raise InvalidRequest(f"would lose part of its state: {loss}")
 
     def pack(self) -> Packed:

@@ -61,7 +61,7 @@ def _check_state(entity: EntityDefinition, history: WorkflowHistory) -> None:
     """Check the state of a call that has had no turn yet, and so has nothing to replay."""
     started = history.records[0].entry.started.entity
     try:
-        EntityState(entity.state, Packed(started.state_json, started.state_hints))
+        EntityState(entity.state, Packed(started.state_json, started.state_hints), entity.retired_fields)
     except InvalidRequest as error:
         raise HistoryMismatch(f"workflow {entity.name!r} {error}") from None
 

@@ -20,12 +20,11 @@ def lost_keys(ignored: dict[str, Any], defaulted: dict[str, Any]) -> list[str]:
     return lost if defaults else []
 
 
-def describe(record: "Unmatched", lost: list[str], defaulted: list[str], until: str) -> str:
+def describe(record: "Unmatched", lost: list[str], defaulted: list[str], otherwise: str) -> str:
     def names(found: list[str]) -> str:
         return ", ".join(repr(path("", (*record.path, each)).removeprefix(".")) for each in found[:5])
 
     return (
         f"no field reads the stored {names(lost)}, while the default is used for {names(defaulted)}. If the field "
-        f"was renamed, give it validation_alias={truncation.quoted(lost[0])}. Otherwise keep the old field until "
-        f"{until}"
+        f"was renamed, give it validation_alias={truncation.quoted(lost[0])}. Otherwise {otherwise}"
     )

@@ -80,9 +80,6 @@ class Shape(NamedTuple):
     lost: tuple[str, ...] = ()
     zone: str = ""
     fold: int = 0
-    # Set only in the last shape: the keys, of any record in the value, that the writer's class did not have. The
-    # writer passed them on from the payload that it had read. See `unknown_fields.py`.
-    passed_on: tuple[str, ...] = ()
 
 
 # The shape of a value that its JSON describes fully. It has index 0 in every table.

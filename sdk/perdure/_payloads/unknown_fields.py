@@ -27,8 +27,6 @@ class UnknownFields:
 
     def __init__(self, value: Any, text: str, hints: str, annotation: Annotation, reread: Reread) -> None:
         self._annotation, self._reread, self._tracker = annotation, reread, HintTracker()
-        # The names of the fields that the payload's own writer did not know either.
-        self.passed_on = shapes.from_hints(hints)[-1].passed_on
         # By a record's id: the record, which is kept so that its id is not reused, and its unknown fields.
         self._by_record: dict[int, tuple[Any, dict[str, Any]]] = {}
         self._names: set[str] = set()
@@ -69,17 +67,17 @@ class UnknownFields:
         return self._with([*filter(is_unread, self._names)], value, text, hints)
 
     def _with(self, wanted: Collection[str], value: Any, text: str, hints: str) -> tuple[str, str]:
-        whole, names = self._parse(text, hints), set[str]()
+        whole, has_added = self._parse(text, hints), False
         for _, _, record, data in unmatched.records(self._annotation.root, value, whole, with_matched=True):
             _, fields = self._by_record.get(id(record), (None, {}))
             added = {key: item for key, item in fields.items() if key not in data and key in wanted}
-            names.update(added)
+            has_added |= bool(added)
             data |= added
-        if not names:
+        if not has_added:
             return text, hints
 
         table = shapes.from_hints(self._tracker.hints_for(whole, ""))
-        last = shapes.Shape(shapes.EXACT, items=((len(table) - 1, 1),), passed_on=tuple(sorted(names)))
+        last = shapes.Shape(shapes.EXACT, items=((len(table) - 1, 1),))
         return json.dumps(whole, ensure_ascii=False, separators=(",", ":")), shapes.to_hints((*table, last))
 
     def _rearranged(self, value: Any, stored: Any, read: Any) -> set[Keys]:

@@ -50,7 +50,7 @@ async def _method_of(entity: EntityDefinition, call: EntityStart, state: Workflo
 
 def _read_state(entity: EntityDefinition, stored: Packed, state: WorkflowState) -> None:
     try:
-        state.entity = EntityState(entity.state, stored)
+        state.entity = EntityState(entity.state, stored, entity.retired_fields)
     except InvalidRequest as error:
         state.stall(str(error))
     else:

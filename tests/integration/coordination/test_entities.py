@@ -14,7 +14,15 @@ from typing import Annotated, Any
 from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field, create_model, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    Field,
+    create_model,
+    model_serializer,
+    model_validator,
+)
 
 from perdure import (
     App,
@@ -395,7 +403,7 @@ def test_a_generated_default_is_the_same_on_replay_and_is_kept(timed):
     assert str(device.call(Device.ping)[0]) == str(device.state().id) == shown
 
 
-def deploy(timed, **fields):
+def deploy(timed, retired_fields=(), **fields):
     """Restart with an entity `Counter` that has these integer fields, and whose method adds 1 to each."""
 
     async def bump(self) -> dict:
@@ -404,7 +412,7 @@ def deploy(timed, **fields):
         return self.model_dump()
 
     timed.app = App()
-    timed.app.entity(
+    timed.app.entity(retired_fields=retired_fields)(
         type("Counter", (BaseModel,), {"__annotations__": dict.fromkeys(fields, int), "bump": bump} | fields)
     )
     timed.restart(after=1)
@@ -433,10 +441,41 @@ def test_state_that_does_not_fit_stalls_the_call_until_a_deploy_mends_that(timed
     assert timed.client.get_run(run.id).result(10) == {"count": 2, "added": 11}
 
 
-def test_a_field_that_a_class_lacks_keeps_its_value_and_is_not_taken_for_a_renamed_one(timed):
+def test_a_renamed_field_stalls_the_call_even_if_the_last_call_ran_on_code_without_it(timed):
+    deploy(timed, count=0, added=10).call("bump")
+    deploy(timed, count=0).call("bump")
+    run = deploy(timed, count=0, renamed=0).send("bump")
+    timed.advance()
+    assert "no field reads the stored 'added'" in run.view().waiting_on
+    assert "retired_fields" in run.view().waiting_on
+
+    deploy(timed, count=0, renamed=Field(0, validation_alias=AliasChoices("renamed", "added")))
+    assert timed.client.get_run(run.id).result(10) == {"count": 3, "renamed": 12}
+
+
+def test_a_retired_field_of_a_nested_record_is_named_by_its_path(timed):
+    class Sized(BaseModel):
+        name: str
+        size: int = 0
+
+    class Later(BaseModel):
+        dollars: int = 0
+        items: list[Sized] = []
+
+        async def add(self) -> None: ...
+
+    deploy_class(timed, Priced).call("add")
+    deploy_class(timed, Later, retired_fields=["note"])
+    with pytest.raises(InvalidRequest, match=r"no field reads the stored 'items\.note'"):
+        timed.client.entity(Later, "s").state()
+    deploy_class(timed, Later, retired_fields=["items.note"]).call("add")
+    assert [each.size for each in timed.client.entity(Later, "s").state().items] == [0, 0]
+
+
+def test_a_retired_field_keeps_its_value_and_is_not_taken_for_a_renamed_one(timed):
     assert deploy(timed, count=0, added=10).call("bump") == {"count": 1, "added": 11}
     assert deploy(timed, count=0).call("bump") == {"count": 2}
-    assert deploy(timed, count=0, third=20).call("bump") == {"count": 3, "third": 21}
+    assert deploy(timed, ["added"], count=0, third=20).call("bump") == {"count": 3, "third": 21}
     assert deploy(timed, count=0, added=0, third=0).call("bump") == {"count": 4, "added": 12, "third": 22}
 
 
@@ -494,9 +533,9 @@ def test_old_code_stalls_if_it_cannot_keep_a_new_field(timed):
     )
 
 
-def deploy_class(timed, cls):
+def deploy_class(timed, cls, **options):
     timed.app = App()
-    timed.app.entity(name="Shelf")(cls)
+    timed.app.entity(name="Shelf", **options)(cls)
     timed.restart(after=1)
     return timed.client.entity("Shelf", "s")
 

@@ -58,7 +58,12 @@ class RenamedFields:
                 # a rename only if a version of the same class wrote the record, so that every key was once a field.
                 ignored, defaulted = (record.ignored, record.defaulted) if record.is_same_class else ({}, {})
             if defaulted and (lost := renames.lost_keys(ignored, defaulted)):
-                return renames.describe(record, lost, list(defaulted), until="the open runs have ended")
+                return renames.describe(
+                    record,
+                    lost,
+                    list(defaulted),
+                    otherwise="keep the old field until the open runs have ended",
+                )
         return None
 
     def _new(self, source: str, record: "Unmatched", kind: str, values: dict[str, Any]) -> dict[str, Any]:
