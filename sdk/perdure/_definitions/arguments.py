@@ -51,6 +51,13 @@ def whole_number(number: int, field: str) -> int:
     return number
 
 
+def flag(value: object, field: str) -> bool:
+    """Refuse a text, such as one from an environment variable, since even "false" would count as true."""
+    if value not in (True, False, None):
+        raise InvalidRequest(f"{field} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def names(given: str | Iterable[str], field: str) -> list[str]:
     """Return one name, or several, as a checked list. A set is sorted, so that the request is always the same."""
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Generic, Literal, TypeVar, Unpack
 
 from perdure._definitions import process_option
-from perdure._definitions.arguments import names, whole_number
+from perdure._definitions.arguments import flag, names, whole_number
 from perdure._definitions.origin import Origin
 from perdure._definitions.signature import Signature
 from perdure._definitions.stage_options import (
@@ -81,7 +81,6 @@ class Handler(Generic[Input, Output]):
 
         self.fn = fn
         self.name: str = fn.__name__ if name is None else name
-        self.process = process
         self.slots = process_option.default_slots() if process and slots is None else slots
         self.version = version
         self._stalls_on_error = on_error == "stall"
@@ -89,6 +88,7 @@ class Handler(Generic[Input, Output]):
 
         try:
             validation.check_name(self.name, "name")
+            self.process = flag(process, "process")
             _check_workflow_options(version, on_error, is_workflow)
             self._offer = HandlerOffer(
                 name=self.name,

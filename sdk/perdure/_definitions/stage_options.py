@@ -13,6 +13,7 @@ from google.protobuf.struct_pb2 import ListValue, Value
 
 from perdure._definitions.arguments import (
     Duration,
+    flag,
     names,
     seconds,
     sendable_labels,
@@ -32,10 +33,6 @@ class SentAs(NamedTuple):
     field: str
     # Takes the user's value and the option's keyword, and returns the field's value or raises `InvalidRequest`.
     convert: Callable[[Any, str], Any]
-
-
-def _flag(value: object, _keyword: str) -> bool:
-    return bool(value)
 
 
 def _name_list(given: str | Iterable[str], keyword: str) -> ListValue:
@@ -78,8 +75,8 @@ class WaitOptions(CommonOptions, total=False):
     """The options of every stage of a pipeline. A sleep, an approval and a wait for a signal take only these."""
 
     depends_on: Annotated[Iterable[str] | None, SentAs("depends_on", _name_list)]
-    run_if_failed: Annotated[bool, SentAs("run_if_failed", _flag)]
-    continue_on_failure: Annotated[bool, SentAs("continue_on_failure", _flag)]
+    run_if_failed: Annotated[bool, SentAs("run_if_failed", flag)]
+    continue_on_failure: Annotated[bool, SentAs("continue_on_failure", flag)]
 
 
 class StageOptions(WaitOptions, CallOptions, total=False):

@@ -22,6 +22,14 @@ def client(tmp_path_factory):
         yield made
 
 
+@pytest.mark.parametrize("text", ["false", "True", ""])
+def test_a_text_is_not_taken_for_a_flag(text):
+    with pytest.raises(perdure.InvalidRequest, match="process must be True or False, not '"):
+        perdure.App().handler(process=text)(handlers.double.fn)
+    with pytest.raises(perdure.InvalidRequest, match="run_if_failed must be True or False"):
+        Stage("s", "h", run_if_failed=text)
+
+
 def test_a_child_is_reused_and_has_its_own_state_and_middleware(client):
     first, second = (client.start(handlers.locate).result(60) for _ in range(2))
 
