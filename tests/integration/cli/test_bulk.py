@@ -77,6 +77,17 @@ def test_runs_are_selected_by_how_they_failed(cluster, invoke, key, failed):
     assert listed("--status", "open") == [late.id]
 
 
+def test_the_runs_of_one_key_are_rerun_oldest_first(cluster, invoke, key, failed):
+    runs = [failed(key="account") for _ in range(12)]
+    invoke("rerun", "--name", key, "--yes")
+
+    turns = []
+    for _ in runs:
+        turns.append((task := cluster.raw.lease(key)).run_id)
+        cluster.raw.succeed(task)
+    assert turns == [run.id for run in runs]
+
+
 def test_rerun_selects_failed_runs_and_cancel_open_ones(cluster, invoke, key, failed):
     broken = failed()
     runs = running, paused, cancelled = start_open(cluster, key, 3)

@@ -18,6 +18,8 @@ class Action(NamedTuple):
     applies_to: list[RunStatus]
     # The statuses that are selected if the filters name none.
     by_default: list[RunStatus]
+    # Whether the action puts a run at the back of its key's queue, so that a key's runs must get it oldest first.
+    keeps_order: bool = False
 
     def selection(self, filters: RunFilters) -> wire.ListRunsRequest:
         """Return the request for the runs to act on, or refuse filters that can't be what the user meant."""
@@ -48,4 +50,5 @@ RERUN = Action(
     wire.RerunStageRequest,
     [RunStatus.FAILED, RunStatus.CANCELLED],
     [RunStatus.FAILED],
+    keeps_order=True,
 )

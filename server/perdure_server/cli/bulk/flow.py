@@ -34,7 +34,7 @@ def act_on_many(
 
     with (
         client_for_changes(address, timeout) as client,
-        remembered(matching_runs(client, request)) as selection,
+        remembered(matching_runs(client, request), oldest_first=action.keeps_order) as selection,
     ):
         report = Report(action, selection.total, as_json=as_json)
         if dry_run or not selection.total:
@@ -56,7 +56,7 @@ def act_on_many(
             )
 
         sender = Sender(action, report, force=force)
-        sender.send(selection.versions, address, timeout_for_changes(timeout))
+        sender.send(selection.runs, address, timeout_for_changes(timeout))
 
     report.print_result()
     if sender.is_interrupted:

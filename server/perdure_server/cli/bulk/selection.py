@@ -1,5 +1,7 @@
 """Remembers the runs that were counted, so that no run which comes to match later is acted on."""
 
+import json
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from tempfile import SpooledTemporaryFile
@@ -12,21 +14,33 @@ _SAMPLES = 5
 _BYTES_IN_MEMORY = 1 << 20
 
 
+class Counted(NamedTuple):
+    id: str
+    # The version that the run had when it was counted.
+    version: int
+    name: str
+    key: str | None
+
+
 class Selection(NamedTuple):
     total: int
     newest: list[RunSummary]
-    # Each run's id, with the version that it had when it was counted.
-    versions: Iterator[tuple[str, int]]
+    runs: Iterator[Counted]
 
 
 @contextmanager
-def remembered(runs: Iterable[RunSummary]) -> Iterator[Selection]:
-    with SpooledTemporaryFile(_BYTES_IN_MEMORY, "w+") as file:
-        total, newest = 0, []
-        for total, run in enumerate(runs, 1):
-            file.write(f"{run.id} {run.version}\n")
-            if total <= _SAMPLES:
+def remembered(runs: Iterable[RunSummary], *, oldest_first: bool) -> Iterator[Selection]:
+    """`runs` must come newest first."""
+    with SpooledTemporaryFile(_BYTES_IN_MEMORY) as file:
+        starts, newest = array("Q"), list[RunSummary]()
+        for run in runs:
+            starts.append(file.tell())
+            file.write(f"{json.dumps(Counted(run.id, run.version, run.name, run.key))}\n".encode())
+            if len(newest) < _SAMPLES:
                 newest.append(run)
 
-        file.seek(0)
-        yield Selection(total, newest, ((run_id, int(version)) for run_id, version in map(str.split, file)))
+        def read(start: int) -> Counted:
+            file.seek(start)
+            return Counted(*json.loads(file.readline()))
+
+        yield Selection(len(starts), newest, map(read, reversed(starts) if oldest_first else starts))

@@ -4,6 +4,7 @@ import asyncio
 import signal
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
 from perdure import AsyncClient, Conflict, NotFound, PerdureError, Unauthorized, Unavailable
 from perdure._client.drivers import AsyncDriver, Call, CallSequence, SubClient, operation
@@ -13,6 +14,7 @@ from perdure.v1.run_pb2 import RUN_STATUS_CANCELLING
 from perdure_server.cli.bulk.actions import Action
 from perdure_server.cli.bulk.outcomes import Outcome
 from perdure_server.cli.bulk.report import Report
+from perdure_server.cli.bulk.selection import Counted
 
 # This many requests share a commit on the server, and still leave room for other callers' work.
 _AT_ONCE = 32
@@ -31,15 +33,16 @@ class _Caller(SubClient, AsyncDriver):
 class Sender:
     def __init__(self, action: Action, report: Report, *, force: bool) -> None:
         self._action, self._report, self._force = action, report, force
+        self._key_locks = WeakValueDictionary[tuple[str, str], asyncio.Lock]()
         self.is_interrupted = False
         # An error that every other run would meet too, such as a lost server or a key with the wrong role.
         self.fatal_error: PerdureError | None = None
 
-    def send(self, versions: Iterator[tuple[str, int]], address: str, timeout: float) -> None:
+    def send(self, runs: Iterator[Counted], address: str, timeout: float) -> None:
         # Ctrl-C only sets a flag, so that the requests which are under way can still be counted.
         previous = signal.signal(signal.SIGINT, self._interrupt)
         try:
-            asyncio.run(self._send_all(versions, address, timeout))
+            asyncio.run(self._send_all(runs, address, timeout))
         finally:
             signal.signal(signal.SIGINT, previous)
 
@@ -49,9 +52,9 @@ class Sender:
     def _is_stopping(self) -> bool:
         return self.is_interrupted or self.fatal_error is not None
 
-    async def _send_all(self, versions: Iterator[tuple[str, int]], address: str, timeout: float) -> None:
+    async def _send_all(self, runs: Iterator[Counted], address: str, timeout: float) -> None:
         async with AsyncClient(address, timeout=timeout) as client:
-            lanes = [asyncio.create_task(self._send_in_turn(client, versions)) for _ in range(_AT_ONCE)]
+            lanes = [asyncio.create_task(self._send_in_turn(client, runs)) for _ in range(_AT_ONCE)]
             busy = set(lanes)
             while busy and not self._is_stopping():
                 self._report.show_progress()
@@ -66,15 +69,23 @@ class Sender:
                 if isinstance(ending, Exception):
                     raise ending
 
-    async def _send_in_turn(self, client: AsyncClient, versions: Iterator[tuple[str, int]]) -> None:
-        while not self._is_stopping() and (counted := next(versions, None)):
-            run_id, version = counted
-            try:
-                outcome, reason = await self._send_one(client, run_id, version)
-            except asyncio.CancelledError:
-                self._report.add(run_id, Outcome.UNKNOWN, "the request may have been applied")
-                raise
-            self._report.add(run_id, outcome, reason)
+    async def _send_in_turn(self, client: AsyncClient, runs: Iterator[Counted]) -> None:
+        while not self._is_stopping() and (run := next(runs, None)):
+            async with self._lock_for(run):
+                if self._is_stopping():
+                    return
+                try:
+                    outcome, reason = await self._send_one(client, run.id, run.version)
+                except asyncio.CancelledError:
+                    self._report.add(run.id, Outcome.UNKNOWN, "the request may have been applied")
+                    raise
+                self._report.add(run.id, outcome, reason)
+
+    def _lock_for(self, run: Counted) -> asyncio.Lock:
+        """Requests that are under way together may be applied in any order, so those of one key take turns."""
+        if run.key is None or not self._action.keeps_order:
+            return asyncio.Lock()
+        return self._key_locks.setdefault((run.name, run.key), asyncio.Lock())
 
     async def _send_one(self, client: AsyncClient, run_id: str, version: int) -> tuple[Outcome, str]:
         request = self._action.request_type(
