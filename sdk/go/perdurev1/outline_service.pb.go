@@ -38,7 +38,8 @@ const (
 	// Call RerunStage on a stage that is waiting for its next retry.
 	ActionKind_ACTION_KIND_RETRY_NOW ActionKind = 5
 	// Call RerunStage on a workflow that is stalled or may have compensated. The workflow then starts from
-	// its beginning, and repeats its steps.
+	// its beginning, and repeats its steps. This is also suggested for the workflow or the handler that gave a
+	// stage the queue of a worker which has gone.
 	ActionKind_ACTION_KIND_RESTART_WORKFLOW ActionKind = 6
 	// Call SkipStage.
 	ActionKind_ACTION_KIND_SKIP ActionKind = 7
@@ -510,7 +511,11 @@ type SuggestedAction struct {
 	// For SEND_SIGNAL: the name of the signal that the stage waits for.
 	Signal string `protobuf:"bytes,3,opt,name=signal,proto3" json:"signal,omitempty"`
 	// For START_WORKER: up to 20 handlers that the run needs and that no worker offers.
-	Handlers      []string `protobuf:"bytes,4,rep,name=handlers,proto3" json:"handlers,omitempty"`
+	Handlers []string `protobuf:"bytes,4,rep,name=handlers,proto3" json:"handlers,omitempty"`
+	// For START_WORKER: the queues that the worker must list to get those stages.
+	Queues []string `protobuf:"bytes,5,rep,name=queues,proto3" json:"queues,omitempty"`
+	// The position of `stage` in its run.
+	Position      int32 `protobuf:"varint,6,opt,name=position,proto3" json:"position,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -571,6 +576,20 @@ func (x *SuggestedAction) GetHandlers() []string {
 		return x.Handlers
 	}
 	return nil
+}
+
+func (x *SuggestedAction) GetQueues() []string {
+	if x != nil {
+		return x.Queues
+	}
+	return nil
+}
+
+func (x *SuggestedAction) GetPosition() int32 {
+	if x != nil {
+		return x.Position
+	}
+	return 0
 }
 
 // How many stages have a status.
@@ -685,12 +704,14 @@ const file_perdure_v1_outline_service_proto_rawDesc = "" +
 	"inWorkflow\x12\x1a\n" +
 	"\bunserved\x18\x0f \x01(\bR\bunserved\x12\x12\n" +
 	"\x04held\x18\x10 \x01(\bR\x04held\x12'\n" +
-	"\x0fneeds_attention\x18\x11 \x01(\bR\x0eneedsAttention\"\x87\x01\n" +
+	"\x0fneeds_attention\x18\x11 \x01(\bR\x0eneedsAttention\"\xbb\x01\n" +
 	"\x0fSuggestedAction\x12*\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x16.perdure.v1.ActionKindR\x04kind\x12\x14\n" +
 	"\x05stage\x18\x02 \x01(\tR\x05stage\x12\x16\n" +
 	"\x06signal\x18\x03 \x01(\tR\x06signal\x12\x1a\n" +
-	"\bhandlers\x18\x04 \x03(\tR\bhandlers\"t\n" +
+	"\bhandlers\x18\x04 \x03(\tR\bhandlers\x12\x16\n" +
+	"\x06queues\x18\x05 \x03(\tR\x06queues\x12\x1a\n" +
+	"\bposition\x18\x06 \x01(\x05R\bposition\"t\n" +
 	"\n" +
 	"StageCount\x12/\n" +
 	"\x06status\x18\x01 \x01(\x0e2\x17.perdure.v1.StageStatusR\x06status\x12\x14\n" +

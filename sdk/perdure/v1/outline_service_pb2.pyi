@@ -126,16 +126,20 @@ class StageOutline(_message.Message):
     def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[_run_pb2.StageStatus, str]] = ..., waiting_on: _Optional[str] = ..., appended_by: _Optional[str] = ..., attempt_count: _Optional[int] = ..., error: _Optional[_Union[_run_pb2.Error, _Mapping]] = ..., output_preview: _Optional[str] = ..., progress_preview: _Optional[str] = ..., began_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., signal: _Optional[str] = ..., workflow: _Optional[bool] = ..., in_workflow: _Optional[bool] = ..., unserved: _Optional[bool] = ..., held: _Optional[bool] = ..., needs_attention: _Optional[bool] = ...) -> None: ...
 
 class SuggestedAction(_message.Message):
-    __slots__ = ("kind", "stage", "signal", "handlers")
+    __slots__ = ("kind", "stage", "signal", "handlers", "queues", "position")
     KIND_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     SIGNAL_FIELD_NUMBER: _ClassVar[int]
     HANDLERS_FIELD_NUMBER: _ClassVar[int]
+    QUEUES_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
     kind: ActionKind
     stage: str
     signal: str
     handlers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, kind: _Optional[_Union[ActionKind, str]] = ..., stage: _Optional[str] = ..., signal: _Optional[str] = ..., handlers: _Optional[_Iterable[str]] = ...) -> None: ...
+    queues: _containers.RepeatedScalarFieldContainer[str]
+    position: int
+    def __init__(self, kind: _Optional[_Union[ActionKind, str]] = ..., stage: _Optional[str] = ..., signal: _Optional[str] = ..., handlers: _Optional[_Iterable[str]] = ..., queues: _Optional[_Iterable[str]] = ..., position: _Optional[int] = ...) -> None: ...
 
 class StageCount(_message.Message):
     __slots__ = ("status", "count", "appended_by")

@@ -6,8 +6,11 @@ import shlex
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
+from typer.testing import CliRunner
 
-from perdure import Pipeline, Policy, Retry, Stage, workflow
+from perdure import Context, Pipeline, Policy, Retry, Stage, workflow
+from perdure.v1.worker_service_pb2 import LeaseRequest
+from perdure_server.cli import cli
 from tests.support.cluster import stage_when
 from tests.support.web import get
 
@@ -81,6 +84,41 @@ def test_an_unserved_handler_a_pause_and_a_policy(cluster, suggested, key):
     held = cluster.start(Pipeline("p").stage("a", key).stage("b", key, depends_on=[]))
     cluster.raw.lease_all(key)
     assert suggested(held) == ["policy list"]
+
+
+def test_the_suggested_worker_lists_the_queues_that_the_run_waits_in(cluster, suggested, key):
+    cluster.raw.work.Lease(LeaseRequest(worker_id=key, handlers=[{"name": key, "queue": "gpu"}]))
+    run = cluster.start(
+        Pipeline("p").add(
+            Stage("by default", key),
+            Stage("by option", "nobody", queue="disk", depends_on=[]),
+            Stage("on one host", "nobody", queue="worker:gone/1", depends_on=[]),
+        )
+    )
+    assert suggested(run) == ["worker MODULE:APP --queue=disk --queue=gpu", "workers"]
+    assert suggested(cluster.start(Pipeline("p").stage("s", key, queue="worker:gone/1"))) == []
+
+
+def test_a_stage_whose_worker_is_gone_is_not_offered_a_rerun_in_the_same_queue(own_cluster):
+    cluster = own_cluster(lease_seconds=1)
+    gone = Stage("read", "read", queue="worker:gone/1")
+
+    @cluster.handler
+    def download(ctx: Context):
+        ctx.append(gone)
+
+    @cluster.app.workflow
+    async def index():
+        await workflow.call("read", queue="worker:gone/1")
+
+    def invoke(*words):
+        return CliRunner().invoke(cli, words, env={"PERDURE_ADDRESS": cluster.address, "FORCE_COLOR": None})
+
+    runs = [cluster.start(each) for each in (index, download, Pipeline("p").add(gone))]
+    assert [run.wait(60).error.code for run in runs] == ["WORKER_GONE"] * 3
+    expected = [["rerun index", "logs"], ["rerun download", "skip read", "logs"], ["skip read", "logs"]]
+    assert [on_the_command_line(invoke, run) for run in runs] == expected
+    assert [on_the_dashboard(cluster, run) for run in runs] == expected
 
 
 def test_a_stalled_workflow(cluster, suggested, key):

@@ -79,7 +79,10 @@ def _suggestions(action: wire.SuggestedAction, commands: Commands) -> Iterator[S
         case wire.ACTION_KIND_READ_LOGS:
             yield Suggestion(on_run("logs"), "read what it logged")
         case wire.ACTION_KIND_START_WORKER:
-            yield Suggestion(on_server("worker", "MODULE:APP"), f"start a worker for {action.handlers[0]!r}")
+            flags = " ".join(f"--queue={shlex.quote(queue)}" for queue in action.queues)
+            yield Suggestion(
+                on_server("worker", "MODULE:APP", flags=flags), f"start a worker for {action.handlers[0]!r}"
+            )
             yield Suggestion(on_server("workers"), "see what is served now")
         case wire.ACTION_KIND_DEPLOY_MATCHING_CODE:
             yield Suggestion(on_server("replay", "MODULE:APP"), "find code that fits, and deploy that")

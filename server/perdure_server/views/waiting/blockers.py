@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from perdure._shared.enums import RunStatus, StageStatus
 from perdure.v1.outline_service_pb2 import SuggestedAction
+from perdure_server.core.model.route import Route, parse
 from perdure_server.core.model.run import Run
 from perdure_server.store import tables
 from perdure_server.views import stage_rows
@@ -16,7 +17,7 @@ from perdure_server.views.waiting import actions, policy_holds, urgency
 from perdure_server.views.waiting.urgency import Condition, Obstacle
 
 _MOST_OF_A_STATUS = 2
-_MOST_UNSERVED_HANDLERS = 20
+_MOST_UNSERVED_ROUTES = 20
 _MOST_LIMITERS_CHECKED = 10
 _column = tables.stages.c
 
@@ -53,7 +54,7 @@ def find(reader: ViewReader, run: Run, counts: Counts) -> Blockers:
         for batch in stage_rows.at_positions(reader, run, conditions)
         for stage in batch
     }
-    unserved = _unserved_handlers(reader, run, counts)
+    unserved = _unserved_routes(reader, run, counts)
     return Blockers(
         list(actions.for_run(reader, run, unserved, needs_restart=cancelled is not None)),
         [Blocker(position, actions_at[position]) for position in conditions],
@@ -74,16 +75,15 @@ def _positions_in(reader: ViewReader, run: Run, condition: Condition, counts: Co
     return stage_rows.positions(reader, run, _MOST_OF_A_STATUS, counts[condition].matches)
 
 
-def _unserved_handlers(reader: ViewReader, run: Run, counts: Counts) -> Sequence[str]:
-    """Return the first few handlers that READY stages need and that no worker offers."""
+def _unserved_routes(reader: ViewReader, run: Run, counts: Counts) -> Sequence[Route]:
+    """Return the first few routes that READY stages need and that no worker serves."""
     if StageStatus.READY not in counts:
         return []
-    query = sa.select(_column.handler).where(
+    query = sa.select(_column.route).where(
         _is_leasable(run, counts), _column.route.not_in(list(reader.served))
     )
-    return reader.connection.scalars(
-        query.distinct().order_by(_column.handler).limit(_MOST_UNSERVED_HANDLERS)
-    ).all()
+    found = reader.connection.scalars(query.distinct().order_by(_column.route).limit(_MOST_UNSERVED_ROUTES))
+    return list(map(parse, found))
 
 
 def _first_held(reader: ViewReader, run: Run, counts: Counts) -> Sequence[int]:

@@ -21,6 +21,12 @@ def why_unserved(reader: ViewReader, text: str) -> str:
     return f"no worker serves {describe(text)}{_what_is_missing(reader, parse(text))}"
 
 
+def needed_queue(reader: ViewReader, route: Route) -> str | None:
+    """Return the queue that a worker must list for this route: the stage's own, or else its handler's default."""
+    having = (each for each in reader.abilities if route.handler in each.origins)
+    return route.queue or next((each.missing_queues.get(route.handler) for each in having), None)
+
+
 def _what_is_missing(reader: ViewReader, route: Route) -> str:
     workers = reader.abilities
     listing = [each for each in workers if route.queue in each.queues]
@@ -37,5 +43,5 @@ def _what_is_missing(reader: ViewReader, route: Route) -> str:
     ):
         versions = sorted({version for each in having for version in each.versions.get(route.handler, [1])})
         return f"; the workers have only version {', '.join(map(str, versions))}"
-    queue = route.queue or next((each.missing_queues.get(route.handler) for each in having), None)
+    queue = needed_queue(reader, route)
     return f"; start one with --queue {queue!r}" if queue else ""
