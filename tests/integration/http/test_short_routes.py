@@ -23,6 +23,7 @@ from perdure import (
     InvalidRequest,
     Pipeline,
     Retry,
+    Stage,
     Unauthorized,
     Worker,
     embedded,
@@ -70,6 +71,48 @@ def test_a_run_answers_with_its_result_or_its_failure(served, cluster, http):
     )
     unfit = http.post("/api/run/double", json="many")
     assert (unfit.status_code, unfit.json()["code"]) == (400, "VALIDATION_ERROR")
+
+
+def test_large_numbers_that_a_float_can_hold_are_accepted(cluster, http):
+    cluster.handler(name="same")(lambda value: value)
+    cluster.serve()
+    assert http.post("/api/run/same", content=b'[1e308, 1e-999, "1e999"]').json() == [1e308, 0, "1e999"]
+
+
+def test_only_an_input_that_does_not_fit_is_blamed_on_the_caller(cluster, http):
+    @cluster.handler
+    def half(number: int):
+        return object()
+
+    @cluster.handler
+    def appends(ctx: Context):
+        ctx.append(Stage("next", "half", "many"))
+
+    @cluster.app.workflow
+    async def passes_on(number: int):
+        await workflow.call("half", "many")
+
+    cluster.serve()
+    for name, body, status in [
+        ("half", 1, 422),
+        ("appends", None, 422),
+        ("passes_on", 1, 422),
+        ("passes_on", "many", 400),
+    ]:
+        reply = http.post(f"/api/run/{name}", json=body)
+        assert (reply.status_code, reply.json()["code"]) == (status, "VALIDATION_ERROR"), name
+
+
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [("the input does not fit", 400), ("input.id: expected a number", 400), ("output can't be encoded", 422)],
+)
+def test_a_worker_that_names_no_exception_says_in_its_message_what_did_not_fit(
+    cluster, http, message, status
+):
+    run = cluster.start("foreign")
+    cluster.raw.fail(cluster.raw.lease("foreign"), "VALIDATION_ERROR", message=message)
+    assert http.get(f"/api/runs/{run.id}").status_code == status
 
 
 @pytest.mark.parametrize("details", ["1e999", '"\\ud800"', "9" * 5000], ids=["infinite", "surrogate", "long"])
@@ -129,6 +172,9 @@ def test_an_entity_is_called_by_its_name_key_and_method(served, http):
         ("/api/run/refused", b"{'a': 1}", 400, "the body is not valid JSON"),
         ("/api/run/refused", b"a=1", 400, "the body is not valid JSON"),
         ("/api/run/refused", b"NaN", 400, "NaN is not a JSON number"),
+        ("/api/run/refused?wait=0", b'{"a": [-1E+999]}', 400, "the number '-1E+999' is too large"),
+        ("/api/run/refused?wait=0", b"9" * 400 + b".5", 400, "is too large"),
+        ("/api/runs/nope/signals/go", b"1e999", 400, "the number '1e999' is too large"),
         ("/api/run/refused", b"1" * (2**21 + 1), 413, "over the limit of 2097152 bytes"),
         ("/api/run/refused", [b"1" * 2**20] * 3, 413, "over the limit of 2097152 bytes"),
         (
@@ -147,7 +193,7 @@ def test_an_entity_is_called_by_its_name_key_and_method(served, http):
         ("/api/runs/nope/signals/go", b"", 404, "there is no run 'nope'"),
         ("/api/runs/nope", b"", 405, "takes only GET"),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_a_bad_request_gets_its_status_and_a_reason_and_stores_nothing(
     cluster, http, path, body, status, message
@@ -191,21 +237,25 @@ class TestEvents:
                 assert has_read.wait(60)
                 raise Failure("once")
 
-        path, got = f"/api/runs/{cluster.start(write).id}/streams/answer", []
+        path, got, ids = f"/api/runs/{cluster.start(write).id}/streams/answer", [], []
         with http.stream("GET", path) as reply:
             assert reply.headers["Content-Type"].startswith("text/event-stream")
             for event in events(reply.iter_lines()):
-                got.append((event.get("id"), event.get("event"), event["data"]))
+                got.append((event.get("event"), event["data"]))
+                ids.append(event.get("id"))
                 has_read.set()
         assert got == [
-            ("1", None, {"offset": 1, "stage": "write", "value": "try 1"}),
-            ("2", "reset", {"offset": 2, "stage": "write", "value": 1}),
-            ("3", None, {"offset": 3, "stage": "write", "value": "try 2"}),
-            (None, "end", {"status": "COMPLETED"}),
+            (None, {"offset": 1, "stage": "write", "value": "try 1"}),
+            ("reset", {"offset": 2, "stage": "write", "value": 1}),
+            (None, {"offset": 3, "stage": "write", "value": "try 2"}),
+            ("end", {"status": "COMPLETED"}),
         ]
-        resumed = http.get(f"{path}?after=3", headers={"Last-Event-ID": "1"}).text.splitlines()
-        assert [each.offset for each in chunks_of(resumed)] == [2, 3]
-        assert http.get(path, headers={"Last-Event-ID": "x"}).status_code == 400
+        assert ids[3] is None
+        for last_id, rest in [("1", [2, 3]), (ids[0], [2, 3]), (ids[1], [3]), (ids[2], [])]:
+            resumed = http.get(f"{path}?after=3", headers={"Last-Event-ID": last_id}).text.splitlines()
+            assert [each.offset for each in chunks_of(resumed)] == rest
+        for bad in ("x", "1.2", "1-2", "1-2.3", "9" * 19):
+            assert http.get(path, headers={"Last-Event-ID": bad}).status_code == 400
 
     def test_no_text_can_forge_an_event(self, cluster, http):
         forged = "a\n\nevent: end\rdata: {}\r\n\u2028id: 9\u2029\x85"
@@ -267,7 +317,7 @@ class TestSignedAddresses:
         headers = {"Origin": "https://elsewhere.example", "Host": "tunnel.example"}
         reply = guarded.post(f"{url}&added=by-the-provider", json={"cents": 5}, headers=headers)
         assert (reply.json(), reply.headers["Access-Control-Allow-Origin"]) == ({"result": "DELIVERED"}, "*")
-        assert run.result(60) == {"cents": 5}
+        assert run.result(60) == {"cents": 5, "added": "by-the-provider"}
         assert guarded.post(url).status_code == 409
 
     def test_a_form_becomes_an_object_and_an_idempotency_key_drops_a_repeat(self, guarded):
@@ -278,6 +328,35 @@ class TestSignedAddresses:
         ]
         assert replies == ["BUFFERED", "DUPLICATE"]
         assert [(each.name, each.payload) for each in run.view().unread_signals] == [("a/b é", form)]
+
+    @pytest.mark.parametrize(
+        ("body", "payload"),
+        [
+            ({}, {}),
+            ({"json": {}}, {}),
+            ({"json": {"cents": 5, "id": "7 é"}}, {"cents": 5}),
+            ({"data": {"state": "sent"}}, {"state": "sent"}),
+        ],
+        ids=["empty", "no fields", "json", "form"],
+    )
+    def test_the_parameters_that_a_provider_adds_join_the_payload(self, guarded, body, payload):
+        run = guarded.admin.start(WAITING)
+        assert guarded.post(f"{run.url(signal='paid')}&id=7+%C3%A9&to=x&to=y", **body).is_success
+        assert run.result(60) == payload | {"id": "7 é", "to": ["x", "y"]}
+
+    @pytest.mark.parametrize(
+        ("query", "body", "message"),
+        [
+            ("id=7", [1], "the parameter 'id', but the body is not an object"),
+            ("id=7", {"id": "8"}, "give different values for 'id'"),
+            ("id=%ff", {}, "not UTF-8"),
+            ("app=theirs", {}, "the parameter 'app' twice"),
+        ],
+    )
+    def test_parameters_that_cannot_join_the_payload_are_refused(self, guarded, query, body, message):
+        run = guarded.admin.start(WAITING)
+        reply = guarded.post(run.url(signal="paid").replace("?", f"?{query}&"), json=body)
+        assert (reply.status_code, message in reply.text, run.view().status) == (400, True, "RUNNING")
 
     def test_an_altered_address_allows_nothing(self, guarded):
         run, other = guarded.admin.start(WAITING), guarded.admin.start(WAITING)

@@ -22,11 +22,25 @@ def client(tmp_path_factory):
         yield made
 
 
+@pytest.mark.parametrize("text", ["false", "True", ""])
+def test_a_text_is_not_taken_for_a_flag(text):
+    with pytest.raises(perdure.InvalidRequest, match="process must be True or False, not '"):
+        perdure.App().handler(process=text)(handlers.double.fn)
+    with pytest.raises(perdure.InvalidRequest, match="run_if_failed must be True or False"):
+        Stage("s", "h", run_if_failed=text)
+
+
 def test_a_child_is_reused_and_has_its_own_state_and_middleware(client):
     first, second = (client.start(handlers.locate).result(60) for _ in range(2))
 
     assert first.pid == second.pid == first.state["pid"] != os.getpid()
     assert (second.state["calls"] - first.state["calls"], first.caller) == (1, "middleware")
+
+
+def test_a_context_that_outlives_its_handler_refuses_a_chunk(client):
+    assert client.start(handlers.emit_through_the_last_context).result(60) == "kept"
+    with pytest.raises(RunFailed, match=r"ctx\.emit was called after the attempt"):
+        client.start(handlers.emit_through_the_last_context).result(60)
 
 
 def test_the_whole_context_works(client):
