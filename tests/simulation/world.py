@@ -1,7 +1,6 @@
 """A deterministic simulation of the real engine under faults. `World` runs one seed.
 
 The servers, workers and clients in actors/ run on one thread, in simulated time, and take every random choice
-from tests.simulation.checks import blobs
 from the seed, so a seed always gives the same trace. For the first seconds, faults/ breaks commits, messages,
 processes and clocks. checks/ verifies the guarantees after every commit, and that every run ends once the faults
 have stopped.

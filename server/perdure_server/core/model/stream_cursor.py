@@ -23,7 +23,8 @@ class Cursor(NamedTuple):
     # none of the chunks between the two that were void by then.
     began_after: int = 0
     began_at: int = 0
-    # 1 if the next chunk is being held back, since it may end in the first part of a secret.
+    # Not 0 if the next chunk is being held back, since it may end in the first part of a secret. 
+    # The value is a `Hold` of `masking/streams.py`.
     is_held: int = 0
 
     @classmethod
