@@ -486,7 +486,15 @@ type Task struct {
 	// How many of this stage's leases have expired without a result. Above 0, the handler may be blocking
 	// its worker's whole process, so the worker may choose to renew this lease in a way that the handler
 	// cannot block.
-	LostLeases    int32 `protobuf:"varint,23,opt,name=lost_leases,json=lostLeases,proto3" json:"lost_leases,omitempty"`
+	LostLeases int32 `protobuf:"varint,23,opt,name=lost_leases,json=lostLeases,proto3" json:"lost_leases,omitempty"`
+	// The server's time when the lease was granted, in seconds since the Unix epoch.
+	LeasedAt float64 `protobuf:"fixed64,30,opt,name=leased_at,json=leasedAt,proto3" json:"leased_at,omitempty"`
+	// How often a rerun, or a workflow's retry, has reset this stage or the stages whose idempotency key it
+	// took over. The input can differ between two tasks that have the same key only if this differs too, or
+	// if the database was restored.
+	Resets int32 `protobuf:"varint,31,opt,name=resets,proto3" json:"resets,omitempty"`
+	// How many fetches of the stage's poll have succeeded since the stage was last reset.
+	PollCount     int32 `protobuf:"varint,32,opt,name=poll_count,json=pollCount,proto3" json:"poll_count,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -692,6 +700,27 @@ func (x *Task) GetTracestate() string {
 func (x *Task) GetLostLeases() int32 {
 	if x != nil {
 		return x.LostLeases
+	}
+	return 0
+}
+
+func (x *Task) GetLeasedAt() float64 {
+	if x != nil {
+		return x.LeasedAt
+	}
+	return 0
+}
+
+func (x *Task) GetResets() int32 {
+	if x != nil {
+		return x.Resets
+	}
+	return 0
+}
+
+func (x *Task) GetPollCount() int32 {
+	if x != nil {
+		return x.PollCount
 	}
 	return 0
 }
@@ -2789,7 +2818,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x10_timeout_secondsB\x1b\n" +
 	"\x19_progress_timeout_seconds\"7\n" +
 	"\rLeaseResponse\x12&\n" +
-	"\x05tasks\x18\x01 \x03(\v2\x10.perdure.v1.TaskR\x05tasks\"\x91\n" +
+	"\x05tasks\x18\x01 \x03(\v2\x10.perdure.v1.TaskR\x05tasks\"\xe5\n" +
 	"\n" +
 	"\x04Task\x12\x1f\n" +
 	"\vlease_token\x18\x01 \x01(\tR\n" +
@@ -2824,7 +2853,11 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"tracestate\x18\x19 \x01(\tR\n" +
 	"tracestate\x12\x1f\n" +
 	"\vlost_leases\x18\x17 \x01(\x05R\n" +
-	"lostLeases\x1a=\n" +
+	"lostLeases\x12\x1b\n" +
+	"\tleased_at\x18\x1e \x01(\x01R\bleasedAt\x12\x16\n" +
+	"\x06resets\x18\x1f \x01(\x05R\x06resets\x12\x1d\n" +
+	"\n" +
+	"poll_count\x18  \x01(\x05R\tpollCount\x1a=\n" +
 	"\x0fValuesJsonEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +

@@ -11,6 +11,7 @@ from perdure.v1 import (
     run_service_pb2,
     schedule_service_pb2,
     stream_service_pb2,
+    transaction_service_pb2,
     web_service_pb2,
     worker_service_pb2,
 )
@@ -26,6 +27,7 @@ SERVICES = [
     policy_service_pb2.DESCRIPTOR.services_by_name["PolicyService"],
     web_service_pb2.DESCRIPTOR.services_by_name["WebService"],
     key_service_pb2.DESCRIPTOR.services_by_name["KeyService"],
+    transaction_service_pb2.DESCRIPTOR.services_by_name["TransactionService"],
 ]
 
 BATCH_SERVICE = batch_service_pb2.DESCRIPTOR.services_by_name["BatchService"]

@@ -54,6 +54,7 @@ LABELS = 64
 LONGEST_SECONDS = 100 * 365.25 * 86400
 
 STARTS_PER_CALL = 1_000
+KEYS_PER_CHECK = 1_000
 LEASES_PER_CALL = 10_000
 # How many results a worker may send in a call that also asks for tasks. The server's answers to the results
 # must fit in one reply beside the largest task.

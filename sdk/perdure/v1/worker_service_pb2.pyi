@@ -87,7 +87,7 @@ class LeaseResponse(_message.Message):
     def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("lease_token", "lease_seconds", "run_id", "stage", "handler", "input_json", "input_hints", "attempt", "execution_id", "idempotency_key", "values_json", "secrets_json", "values_hints", "outputs", "next_page_token", "progress_json", "timeout_seconds", "progress_timeout_seconds", "scheduled_for", "deleted_secrets", "turn", "same_context", "traceparent", "tracestate", "lost_leases")
+    __slots__ = ("lease_token", "lease_seconds", "run_id", "stage", "handler", "input_json", "input_hints", "attempt", "execution_id", "idempotency_key", "values_json", "secrets_json", "values_hints", "outputs", "next_page_token", "progress_json", "timeout_seconds", "progress_timeout_seconds", "scheduled_for", "deleted_secrets", "turn", "same_context", "traceparent", "tracestate", "lost_leases", "leased_at", "resets", "poll_count")
     class ValuesJsonEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +134,9 @@ class Task(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TRACESTATE_FIELD_NUMBER: _ClassVar[int]
     LOST_LEASES_FIELD_NUMBER: _ClassVar[int]
+    LEASED_AT_FIELD_NUMBER: _ClassVar[int]
+    RESETS_FIELD_NUMBER: _ClassVar[int]
+    POLL_COUNT_FIELD_NUMBER: _ClassVar[int]
     lease_token: str
     lease_seconds: float
     run_id: str
@@ -159,7 +162,10 @@ class Task(_message.Message):
     traceparent: str
     tracestate: str
     lost_leases: int
-    def __init__(self, lease_token: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., stage: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., attempt: _Optional[int] = ..., execution_id: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., values_hints: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[_Union[StageOutput, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., progress_json: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., deleted_secrets: _Optional[_Iterable[str]] = ..., turn: _Optional[_Union[_workflow_pb2.Turn, _Mapping]] = ..., same_context: _Optional[int] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., lost_leases: _Optional[int] = ...) -> None: ...
+    leased_at: float
+    resets: int
+    poll_count: int
+    def __init__(self, lease_token: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., run_id: _Optional[str] = ..., stage: _Optional[str] = ..., handler: _Optional[str] = ..., input_json: _Optional[str] = ..., input_hints: _Optional[str] = ..., attempt: _Optional[int] = ..., execution_id: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., values_json: _Optional[_Mapping[str, str]] = ..., secrets_json: _Optional[_Mapping[str, str]] = ..., values_hints: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[_Union[StageOutput, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., progress_json: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., progress_timeout_seconds: _Optional[float] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., deleted_secrets: _Optional[_Iterable[str]] = ..., turn: _Optional[_Union[_workflow_pb2.Turn, _Mapping]] = ..., same_context: _Optional[int] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., lost_leases: _Optional[int] = ..., leased_at: _Optional[float] = ..., resets: _Optional[int] = ..., poll_count: _Optional[int] = ...) -> None: ...
 
 class StageOutput(_message.Message):
     __slots__ = ("stage", "output_json")

@@ -37,7 +37,7 @@ from perdure_server.engine.commands import (
     worker_commands,
 )
 from perdure_server.engine.commands.base import Command
-from perdure_server.rpc import stream_reading
+from perdure_server.rpc import outbox_relay, stream_reading
 from perdure_server.rpc.auth import signed_urls, webhook_signatures
 from perdure_server.rpc.auth.access import ADMINS, EVERYONE, OPERATORS, VIEWERS, WORKERS, Caller, Roles
 from perdure_server.rpc.backend import Backend
@@ -52,6 +52,7 @@ from perdure_server.views.logs import log_lines
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import (
     current_run,
+    idempotency_keys,
     listing,
     outlines,
     rerun_preview,
@@ -323,6 +324,9 @@ METHODS: dict[str, Method] = {
     "ReportResults": Method(WORKERS, _report),
     "AppendStages": Method(WORKERS, _command(worker_commands.Spawn)),
     "ReadTask": Method(WORKERS, _read_task),
+    # TransactionService
+    "CheckIdempotencyKeys": Method(WORKERS, _view(idempotency_keys.check_keys)),
+    "RelayOutbox": Method(WORKERS, outbox_relay.relay_outbox),
     # RunService
     "StartRun": Method(OPERATORS, _start_run),
     "StartRuns": Method(OPERATORS, _start_runs),

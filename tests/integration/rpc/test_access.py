@@ -30,6 +30,8 @@ EXPECTED = {
     "ReportResults": (WORK, "OK"),
     "AppendStages": (WORK, "FAILED_PRECONDITION"),
     "ReadTask": (WORK, "FAILED_PRECONDITION"),
+    "CheckIdempotencyKeys": (WORK, "OK"),
+    "RelayOutbox": (WORK, "OK"),
     "GetRun": (VIEW, "NOT_FOUND"),
     "GetOutline": (VIEW, "NOT_FOUND"),
     "ReadStage": (VIEW, "NOT_FOUND"),

@@ -29,6 +29,13 @@ def key_of(run: Run, stage: Stage) -> str:
     return step_identity.idempotency_key(run.id, stage.key, stage.completions)
 
 
+def key_of_row(run: Run, stage: Stage) -> str:
+    """Like `key_of`, for a stage that was read from its row and not added to its run."""
+    if not stage.key:
+        _adopt_released(stage, run.released_continuations)
+    return key_of(run, stage)
+
+
 def key_prefix(workflow: Stage, continuation: int, kind: int) -> str:
     """Return the text from which the keys of a workflow's new steps of this kind are made.
 

@@ -173,6 +173,9 @@ class _Grant:
             lost_leases=HandlerKind.of(stage).loss_count,
             execution_id=tokens.execution_id(self.token.key, lease.tag),
             idempotency_key=idempotency.key_of(run, stage),
+            leased_at=lease.started_at,
+            resets=stage.resets,
+            poll_count=HandlerKind.of(stage).poll_count,
         )
         if run.traceparent:
             task.traceparent, task.tracestate = run.traceparent, run.tracestate
