@@ -35,6 +35,8 @@ from perdure._client.views import (
 from perdure._client.webhooks import DeliveryView, Webhook, WebhookView
 from perdure._context.cancellation import CancellationToken
 from perdure._context.context import Context
+from perdure._database.outbox import AsyncOutbox, Outbox, RefusedRow
+from perdure._database.schema import define_tables
 from perdure._definitions.handler import Handler
 from perdure._definitions.options import AwaitApproval, Debounce, Poll, Retry
 from perdure._definitions.pipeline import Pipeline
@@ -74,6 +76,7 @@ __all__ = [
     "App",
     "AsyncClient",
     "AsyncEntity",
+    "AsyncOutbox",
     "AsyncRun",
     "AttemptOutcome",
     "AttemptView",
@@ -103,12 +106,14 @@ __all__ = [
     "Message",
     "NewKey",
     "NotFound",
+    "Outbox",
     "PerdureError",
     "Pipeline",
     "Policy",
     "PolicyView",
     "Poll",
     "Rate",
+    "RefusedRow",
     "RerunPreview",
     "Retry",
     "Role",
@@ -135,6 +140,7 @@ __all__ = [
     "WorkerView",
     "WorkflowEntity",
     "WorkflowRun",
+    "define_tables",
     "embedded",
     "workflow",
 ]

@@ -4,20 +4,27 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Unpack, overload
 
-from perdure._app.decorators import HandlerDecorator, WorkflowDecorator
+from perdure._app.decorators import HandlerDecorator, TransactionDecorator, WorkflowDecorator
 from perdure._app.redefinitions import DefinitionSite
 from perdure._context.context import Context
+from perdure._database.outbox import AsyncOutbox, Outbox
 from perdure._definitions.arguments import Duration
 from perdure._definitions.entity import EntityDefinition
 from perdure._definitions.handler import Handler
+from perdure._definitions.stage_options import AttemptOptions
+from perdure._shared import limits, validation
 from perdure._shared.errors import InvalidRequest
 from perdure._util import callables
 
 if TYPE_CHECKING:
     from pydantic_ai.agent import AbstractAgent
+    from sqlalchemy import Engine
+    from sqlalchemy.ext.asyncio import AsyncEngine
 
+    from perdure._database.outbox_table import OutboxTable
     from perdure.agents import AgentOptions, DurableAgent
 
 
@@ -48,6 +55,7 @@ class App:
         self._handlers: dict[NameAndVersion, Handler[Any, Any]] = {}
         self._middleware: list[Middleware] = []
         self._included: list[App] = []
+        self._outboxes: dict[tuple[object, str], OutboxTable] = {}
         self._sites: dict[NameAndVersion, DefinitionSite] = {}
         # Has one item for each running worker that serves this app. It is a list so that copies of the app share it.
         self._workers: list[None] = []
@@ -61,6 +69,64 @@ class App:
     def workflow(self) -> WorkflowDecorator:
         """The decorator that registers an async function as a workflow."""
         return WorkflowDecorator(self._add, {})
+
+    def transaction(
+        self,
+        engine: "Engine | AsyncEngine",
+        *,
+        name: str | None = None,
+        slots: int | None = None,
+        process: bool = False,
+        keep: Duration = timedelta(days=7),
+        create_tables: bool = True,
+        **options: Unpack[AttemptOptions],
+    ) -> TransactionDecorator:
+        """Return a decorator that registers a handler whose writes to `engine`'s database happen exactly once.
+
+        The function takes a SQLAlchemy `Connection` or `Session`, or their async forms, beside what any handler takes.
+        Its writes commit together with its output when it returns, and a later attempt returns that output.
+
+        - `keep` is how long the stored output outlasts its stage. Make it longer than the age of any backup of
+          Perdure's database that you might restore.
+        - `create_tables=False` leaves Perdure's tables to your migrations. See `define_tables`.
+
+        The other options are those of `handler`.
+        """
+        if callable(engine):
+            raise TypeError("a transaction needs an engine: write @app.transaction(engine)")
+        given = {
+            "name": name,
+            "slots": slots,
+            "process": process,
+            "keep": keep,
+            "create_tables": create_tables,
+        }
+        return TransactionDecorator(self._add, engine, {**given, **options})
+
+    @overload
+    def outbox(self, engine: "Engine", *, name: str = ..., create_tables: bool = ...) -> Outbox: ...
+    @overload
+    def outbox(self, engine: "AsyncEngine", *, name: str = ..., create_tables: bool = ...) -> AsyncOutbox: ...
+    def outbox(self, engine: Any, *, name: str = "default", create_tables: bool = True) -> Any:
+        """Return an outbox in `engine`'s database, which starts and signals runs when a transaction commits.
+
+        This app's workers relay its rows to their server.
+
+        - `name` keeps the rows apart from those of another application or server that uses the same database.
+        - `create_tables=False` leaves Perdure's tables to your migrations. See `define_tables`.
+        """
+        from perdure._database.outbox_table import OutboxTable
+
+        validation.check_name(name, "name")
+        validation.check_count(len(name), limits.APP_NAME_LENGTH, "the characters of name")
+        if (engine, name) not in self._outboxes:
+            self._outboxes[engine, name] = OutboxTable(engine, name, create_tables)
+            if self._workers:
+                message = f"outbox {name!r} was made after a worker started, so that worker will not relay it"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+        table = self._outboxes[engine, name]
+        return AsyncOutbox(table) if table.database.async_engine else Outbox(table)
 
     @overload
     def entity(self, cls: type[E], /) -> type[E]: ...
@@ -155,6 +221,10 @@ class App:
         return _by_name_and_version(
             handler for *_, app in self._inclusion_paths() for handler in app._handlers.values()
         )
+
+    def _every_outbox(self) -> list["OutboxTable"]:
+        tables = {key: each for *_, app in self._inclusion_paths() for key, each in app._outboxes.items()}
+        return list(tables.values())
 
     def _note_redefinition(self, what: str) -> None:
         if self._workers:

@@ -1,11 +1,21 @@
-"""`@app.handler` and `@app.workflow`. Their overloads carry a function's input and output types to its callers."""
+"""The decorators of handlers, transactions and workflows. Their overloads carry a function's types to its callers."""
 
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, Literal, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
 from perdure._context.context import Context
+from perdure._database.handler import TransactionHandler
 from perdure._definitions.handler import Handler
 from perdure._definitions.stage_options import AttemptOptions, TimeoutAndRetry
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
+    from sqlalchemy.orm import Session
+
+Db = TypeVar("Db", bound="Connection | Session")
+
+AsyncDb = TypeVar("AsyncDb", bound="AsyncConnection | AsyncSession")
 
 In = TypeVar("In")
 
@@ -65,6 +75,64 @@ class HandlerDecorator:
             return HandlerDecorator(self._register, options)
 
         handler: Handler[Any, Any] = Handler(functions[0], **self._options, **options)
+        self._register(handler)
+        return handler
+
+
+class TransactionDecorator:
+    """Registers a function as a transaction handler. `App.transaction` returns one."""
+
+    def __init__(self, register: Register, engine: object, options: dict[str, Any]) -> None:
+        self._register = register
+        self._engine = engine
+        self._options = options
+
+    @overload
+    def __call__(self, fn: Callable[[AsyncDb], Async[Out]], /) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[AsyncDb, Context], Async[Out]], /) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context, AsyncDb], Async[Out]], /) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In, AsyncDb], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[AsyncDb, In], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In, AsyncDb, Context], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In, Context, AsyncDb], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context, In, AsyncDb], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[AsyncDb, In, Context], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[AsyncDb, Context, In], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context, AsyncDb, In], Async[Out]], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Db], Out], /) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Db, Context], Out], /) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context, Db], Out], /) -> Handler[Any, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In, Db], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Db, In], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In, Db, Context], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[In, Context, Db], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context, In, Db], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Db, In, Context], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Db, Context, In], Out], /) -> Handler[In, Out]: ...
+    @overload
+    def __call__(self, fn: Callable[[Context, Db, In], Out], /) -> Handler[In, Out]: ...
+    def __call__(self, fn: Any, /) -> Any:
+        handler = TransactionHandler(fn, self._engine, **self._options)
         self._register(handler)
         return handler
 

@@ -44,6 +44,9 @@ class Context:
     """
 
     worker_queue = f"{OWN_PREFIX}none"
+    # Set only for a transaction handler: the owner of its marker, and the stages that it has spawned.
+    _owner = ""
+    _spawned: list[pipeline_pb2.Stage] | None = None
 
     def __init__(
         self,
@@ -135,7 +138,10 @@ class Context:
         with VALIDATION_ERROR.
         """
         self._mask_secrets()
-        self._outbox.spawn(stage_messages(stages))
+        messages = stage_messages(stages)
+        self._outbox.spawn(messages)
+        if self._spawned is not None:
+            self._spawned += messages
 
     def save_progress(self, value: Any) -> None:
         """Record how far the work has come, for views and for the next attempt. It is sent in the background.

@@ -38,10 +38,7 @@ class Values(MutableMapping[str, Any]):
         if key not in self._keys:
             raise KeyError(key)
         if key not in self._decoded:
-            self._decoded[key] = PLAIN.decode(self._original(key), field_of(key))
-            if hints := self._task.values_hints.get(key):
-                self._hint_tracker = self._hint_tracker or new_hint_tracker()
-                self._hint_tracker.note(self._decoded[key], self._original(key), hints)
+            self._decoded[key] = self._decode(key, self._original(key), self._task.values_hints.get(key))
         return self._decoded[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -109,6 +106,14 @@ class Values(MutableMapping[str, Any]):
                 patch.values_hints[key] = hints
         return patch
 
+    def apply(self, patch: ContextPatch) -> None:
+        """Make the changes that an earlier attempt made."""
+        self._secret_keys.update(patch.secrets_json)
+        for key, text in [*patch.values_json.items(), *patch.secrets_json.items()]:
+            self[key] = self._decode(key, text, patch.values_hints.get(key))
+        for key in patch.deleted:
+            self.pop(key, None)
+
     def rebase(self) -> list[str]:
         """Treat the present values as unchanged, so that the next patch contains only later changes.
 
@@ -122,6 +127,13 @@ class Values(MutableMapping[str, Any]):
         self._assigned.clear()
         self._deleted.clear()
         return changed
+
+    def _decode(self, key: str, text: str, hints: str | None) -> Any:
+        value = PLAIN.decode(text, field_of(key))
+        if hints:
+            self._hint_tracker = self._hint_tracker or new_hint_tracker()
+            self._hint_tracker.note(value, text, hints)
+        return value
 
     def _pack(self, key: str, value: Any) -> Packed:
         return pack_entry(value, field_of(key), self._hint_tracker)

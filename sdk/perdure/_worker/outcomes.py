@@ -39,6 +39,10 @@ class DescribedError(Exception):
         self.is_from_signal = is_from_signal
 
 
+class HandBack(Exception):
+    """Says that the attempt has done nothing, and that its stage is to be leased again without using a retry."""
+
+
 def success(output: Any, codec: Codec, context: Context) -> wire.Result:
     """Return the result of a handler that returned. Raise `InvalidRequest` if its output or changes can't be sent."""
     if isinstance(output, AwaitApproval):
@@ -65,6 +69,8 @@ def failure(error: BaseException, context: Context) -> wire.Result:
     """Return the result of a handler that raised. Its changes to the context are sent only with a `Failure`."""
     if isinstance(error, DescribedError):
         return error.result
+    if isinstance(error, HandBack):
+        return wire.Result(released=wire.Released())
     if not isinstance(_main_error(error), Failure):
         return wire.Result(failure=describe(error))
 

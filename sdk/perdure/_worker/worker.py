@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from perdure._app.app import App
+from perdure._database.handler import TransactionHandler
 from perdure._definitions import origin
 from perdure._definitions.arguments import Duration, seconds, whole_number
 from perdure._rpc.transport import Connection
@@ -38,6 +39,9 @@ from perdure._worker.workflows.local_runner import LocalRunner
 from perdure._worker.workflows.runner import TurnRunner
 from perdure._worker.workflows.turns import Turns
 from perdure.v1.worker_service_pb2 import Task
+
+if TYPE_CHECKING:
+    from perdure._worker.database.jobs import DatabaseJobs
 
 # Once the drain's deadline has passed, the worker waits `_STOP_SECONDS` for its cancelled handlers to stop.
 # It then waits `_HAND_BACK_SECONDS` for the server to acknowledge the stages that it hands back.
@@ -92,6 +96,7 @@ class Worker:
         self._turns = Turns(max(whole_number(cached_workflows, "cached_workflows"), 0))
         self._threads = ThreadPool()
         self._stack = AsyncExitStack()
+        self._database_jobs: DatabaseJobs | None = None
         self._entered = False
         self._drain_ends: float | None = None
         self._stop_asked = threading.Event()
@@ -113,6 +118,7 @@ class Worker:
         async with AsyncExitStack() as stack:
             served = await open_app(self._app, stack)
             await processes.open(stack, is_lazy=self._is_clock_stopped)
+            await self._start_database_jobs(stack)
             self._stack = stack.pop_all()
 
         for each in served.values():
@@ -131,6 +137,7 @@ class Worker:
             self._backup_renewer,
             self._on_stopped,
             self._queues.own,
+            self._marker_owner,
         )
         self._turn_runner = TurnRunner(
             versions,
@@ -143,8 +150,14 @@ class Worker:
         self._watchdog = Watchdog(self._slots, self._handler_runner.running, self._on_stuck)
 
         self._reporter = Reporter(self._connection, self._slots, self._accept)
+        # A transaction's step is never local. The server must know of the step before it commits, or it could say that
+        # the step's idempotency key is spent.
         self._local_runner: LocalRunner = LocalRunner(
-            {name: each for name, each in served.items() if self._queues.takes(each.offer.queue)},
+            {
+                name: each
+                for name, each in served.items()
+                if self._queues.takes(each.offer.queue) and not isinstance(each.handler, TransactionHandler)
+            },
             self._turns,
             self._slots,
             self._handler_runner.start,
@@ -185,6 +198,19 @@ class Worker:
         self._slots.is_closed = True
         if not self._stop_asked.is_set():
             self._stop_asked.set()
+
+    async def _start_database_jobs(self, stack: AsyncExitStack) -> None:
+        transactions = [each for each in self._app.handlers.values() if isinstance(each, TransactionHandler)]
+        outboxes = self._app._every_outbox()
+        if transactions or outboxes:
+            from perdure._worker.database.jobs import DatabaseJobs
+
+            jobs = DatabaseJobs(transactions, outboxes, self._connection, self._stop_asked.is_set)
+            self._database_jobs = await stack.enter_async_context(jobs)
+
+    async def _marker_owner(self) -> str:
+        assert self._database_jobs is not None
+        return await self._database_jobs.owner.id()
 
     def _accept(
         self, reservation: Reservation | None, tasks: Sequence[Task], acknowledged: Sequence[Attempt]

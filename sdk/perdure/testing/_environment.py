@@ -50,7 +50,9 @@ class _OnVirtualTime(embedded):
     @asynccontextmanager
     async def _serving(self) -> AsyncIterator[str]:
         def make_writer(engine: Any, database: Any) -> VirtualTimeWriter:
-            self.writer = VirtualTimeWriter(engine, database, self._start, self._app.handlers)
+            self.writer = VirtualTimeWriter(
+                engine, database, self._start, self._app.handlers, self._has_rows_to_relay
+            )
             return self.writer
 
         with tempfile.TemporaryDirectory(prefix="perdure-") as folder:
@@ -62,6 +64,10 @@ class _OnVirtualTime(embedded):
                 make_writer=make_writer,
             ) as addresses:
                 yield addresses.grpc
+
+    def _has_rows_to_relay(self) -> bool:
+        jobs = None if self._worker is None else self._worker._database_jobs
+        return jobs is not None and jobs.has_rows_to_relay()
 
     def pass_time(self, duration: Duration) -> "Future[None]":
         length = seconds(duration, "the duration")

@@ -3,7 +3,7 @@
 The clock moves only when the engine has nothing to do, and then jumps straight to the next timer.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from math import inf
 from queue import SimpleQueue
@@ -17,15 +17,25 @@ from perdure_server.engine.writer import Writer
 from perdure_server.store.database import Database
 from perdure_server.store.queries import coordination, policies, schedules, work_reads
 
+_HELD_SECONDS = 0.01
+
 
 class VirtualTimeWriter(Writer):
     """A writer whose time passes only during `advance`, or while a caller waits for a run.
 
     Time stands still during an attempt or a large operation, and while a stage is queued for one of the `served`
-    handlers.
+    handlers. It also does while `is_held` says that work is on its way to the server.
     """
 
-    def __init__(self, engine: Engine, database: Database, start: float, served: Collection[str]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        database: Database,
+        start: float,
+        served: Collection[str],
+        is_held: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._is_held = is_held
         self._served = list(served)
         self._now = start
         self._requests: SimpleQueue[tuple[float, Future[None]]] = SimpleQueue()
@@ -75,6 +85,10 @@ class VirtualTimeWriter(Writer):
                 *coordination.follow_ups(connection, 1),
                 *policies.earliest_limiters(connection, 1),
             ]
+
+        if self._is_held():
+            self._arrived.wait(_HELD_SECONDS)
+            return True
 
         due = min((timer[0] for timer in timers), default=inf)
 

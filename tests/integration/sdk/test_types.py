@@ -11,6 +11,10 @@ PROGRAM = """
 from dataclasses import dataclass
 from typing import assert_type
 
+from sqlalchemy import Connection, Engine
+from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
+from sqlalchemy.orm import Session
+
 from perdure import App, AsyncClient, Client, Context, Debounce, Retry, workflow
 
 app = App()
@@ -144,6 +148,31 @@ async def entities(client: Client, awaited: AsyncClient, order: Order) -> None:
     await awaited.entity(Cart, "c").call(Cart.add, Payment(1))  # wrong
     client.start(batch, order, key="k")  # wrong
     client.start(batch, Payment(1), key="k", debounce=Debounce(1, keep="all"))  # wrong
+
+async def transactions(engine: Engine, async_engine: AsyncEngine, db: Session, async_db: AsyncSession) -> None:
+    @app.transaction(engine, retry=Retry(max_retries=3))
+    def record(order: Order, db: Connection) -> int:
+        return 1
+
+    @app.transaction(async_engine)
+    async def settle(db: AsyncSession, payment: Payment, ctx: Context) -> Receipt:
+        return Receipt("1")
+
+    @app.transaction(engine)
+    def close_books(db: Session, ctx: Context) -> str:
+        return "closed"
+
+    assert_type(await record(Order("1")), int)
+    assert_type(await settle(Payment(1)), Receipt)
+    assert_type(await close_books(), str)
+    assert_type(app.outbox(engine).start(db, record, Order("1"), key="k"), str)
+    assert_type(await app.outbox(async_engine).start(async_db, settle, Payment(1)), str)
+
+    await record(Payment(1))  # wrong
+    await settle(Order("1"))  # wrong
+    app.transaction(engine, retry=3)  # wrong
+    app.outbox(engine).start(db, record, Payment(1))  # wrong
+    app.outbox(engine).signal(async_db, "run", "name")  # wrong
 """
 
 

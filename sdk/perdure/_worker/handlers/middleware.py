@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from perdure._context.context import Context
+from perdure._database.handler import TransactionHandler
 from perdure._worker.handlers.thread_bridge import RunOnLoop, ThreadBridge
 from perdure._worker.served_app import ServedHandler
 
@@ -50,6 +51,11 @@ class MiddlewareChain:
         return self._handler._signature.is_async
 
     def _call_handler(self) -> Any:
+        if isinstance(self._handler, TransactionHandler):
+            from perdure._worker.database import transaction
+
+            return transaction.call(self._handler, self._context)
+
         task = self._context._task
         args, kwargs = self._handler._signature.bind(task.input_json, self._context, task.input_hints)
         return self._handler.fn(*args, **kwargs)

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 
 from perdure._context.context import Context
+from perdure._database.handler import TransactionHandler
 from perdure._rpc.transport import Connection
 from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure._util import tracing
@@ -43,7 +44,9 @@ class HandlerRunner:
         backup_renewer: BackupRenewer,
         on_stopped: Callable[[Attempt], None],
         worker_queue: str,
+        marker_owner: Callable[[], Awaitable[str]],
     ) -> None:
+        self._marker_owner = marker_owner
         self._worker_queue = worker_queue
         self._loop = asyncio.get_running_loop()
         self._served = served
@@ -109,6 +112,8 @@ class HandlerRunner:
         try:
             if attempt.task.lost_leases:
                 await bridge.run_on_thread(lambda _: self._backup_renewer.check(attempt))
+            if isinstance(served.handler, TransactionHandler):
+                context._owner = await self._marker_owner()
             attempt.token.raise_if_cancelled()
             if served.handler.process:
                 return await bridge.run_on_thread(lambda _: self._call_in_process(context))

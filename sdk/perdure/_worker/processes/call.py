@@ -76,6 +76,7 @@ class _ProcessCall:
             },
             self._token.remaining,
             tracing.current_trace(),
+            context._owner,
         )
 
     def _serve(self) -> Ended | None:

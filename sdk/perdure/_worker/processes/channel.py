@@ -27,6 +27,7 @@ class Call(NamedTuple):
     attributes: dict[str, Any]
     seconds_left: float | None
     trace: dict[str, str]
+    marker_owner: str
 
 
 class Cancel(NamedTuple):

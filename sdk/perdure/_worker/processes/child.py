@@ -105,7 +105,7 @@ async def _run(job: _Job, handlers: Mapping[str, ServedHandler], threads: Thread
     served = handlers[task.handler]
     source = None if call.context_source is None else Task.FromString(call.context_source)
     context = Context(task, relay, token, served.state, relay.read_outputs, relay.sign_url, source)
-    vars(context).update(call.attributes)
+    vars(context).update(call.attributes, _owner=call.marker_owner)
     bridge = ThreadBridge(Attempt(task, lambda _: None), threads, loop)
     if this_task := asyncio.current_task():
         token._listen(partial(loop.call_soon_threadsafe, this_task.cancel))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from perdure._app.app import App, Middleware
+from perdure._database.handler import TransactionHandler
 from perdure._definitions.handler import Handler
 from perdure._shared.errors import InvalidRequest
 from perdure._worker.processes.references import Unreachable, reference_to
@@ -60,7 +61,10 @@ class Plan(NamedTuple):
         """In the child, import everything that the plan refers to."""
         handlers = {}
         for name, each in self.handlers.items():
-            handler: Handler[Any, Any] = Handler(pickle.loads(each.fn), name=name)
+            loaded = pickle.loads(each.fn)
+            handler = (
+                loaded if isinstance(loaded, TransactionHandler) else Handler[Any, Any](loaded, name=name)
+            )
             handler._read_annotations()
             served = ServedHandler(handler, list(map(_load_middleware, each.middleware)), None)
             handlers[name] = served, each.lifespan
@@ -72,7 +76,9 @@ class Plan(NamedTuple):
     ) -> _HandlerPlan:
         what = "its function"
         try:
-            fn, middleware, lifespan = reference_to(handler.fn), [], None
+            # An engine can't be pickled, so the child uses the one that its own import gives the handler.
+            fn = reference_to(handler if isinstance(handler, TransactionHandler) else handler.fn)
+            middleware, lifespan = [], None
             for owner in path:
                 what = "its middleware"
                 for position, each in enumerate(owner._middleware):

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from perdure._app.app import App
+from perdure._database.handler import TransactionHandler
 from perdure._definitions.handler import Handler
 from perdure._worker.processes.imports import Source
 
@@ -33,6 +34,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, App):
             return _look_up, _name_of_app(value)
+        if isinstance(value, TransactionHandler):
+            return _look_up, _name_of_transaction(value)
         if isinstance(value, type) or inspect.isfunction(value) or _is_wrapper(value):
             module = value.__module__ or ""
             if (
@@ -67,6 +70,14 @@ def _name_of_definition(value: Any) -> tuple[Source, str]:
     if found is not value:
         raise Unreachable(f"the name {name!r} in module {source.name!r} refers to something else")
     return source, name
+
+
+def _name_of_transaction(handler: TransactionHandler) -> tuple[Source, str]:
+    if hasattr(handler.fn, "__qualname__"):
+        source, name = _name_of_definition(handler.fn)
+        if name.endswith(".fn"):
+            return source, name.removesuffix(".fn")
+    raise Unreachable("it was not defined with the decorator @app.transaction")
 
 
 def _name_of_app(app: App) -> tuple[Source, str]:
