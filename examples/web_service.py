@@ -1,4 +1,4 @@
-"""A FastAPI service that is its own worker, and turns a payment provider's webhook into a signal.
+"""A FastAPI service that is its own worker, and keeps its own database in step with its runs.
 
 It needs `pip install fastapi`, and a server such as `perdure dev`. Then, in this folder:
 
@@ -13,11 +13,12 @@ from typing import Annotated
 
 from fastapi import Depends, FastAPI, Header, HTTPException, Request
 from pydantic import BaseModel, Field
-from sqlalchemy import Engine, create_engine, text
+from sqlalchemy import create_engine
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
-from perdure import App, AsyncClient, Conflict, Context, Retry, Worker, workflow
+from perdure import App, Retry, Worker, workflow
 
-DATABASE_URL = os.environ.get("DATABASE_URL", "sqlite:///shop.db")
 WEBHOOK_SECRET = os.environ["WEBHOOK_SECRET"].encode()
 
 Id = Annotated[str, Field(pattern=r"^[\w-]{1,100}$")]
@@ -34,62 +35,70 @@ class Payment(BaseModel):
     cents: int = Field(gt=0)
 
 
-@asynccontextmanager
-async def open_pool() -> AsyncIterator[Engine]:
-    pool = create_engine(DATABASE_URL, pool_size=5)
-    try:
-        with pool.begin() as db:
-            db.execute(
-                text("CREATE TABLE IF NOT EXISTS payments (key TEXT PRIMARY KEY, invoice TEXT, cents INT)")
-            )
-        yield pool
-    finally:
-        pool.dispose()
+class Base(DeclarativeBase):
+    pass
 
 
-app = App(lifespan=open_pool)
+class InvoiceRow(Base):
+    __tablename__ = "invoices"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    cents: Mapped[int]
+    paid: Mapped[int] = mapped_column(default=0)
 
 
-@app.handler(retry=Retry(max_retries=5), slots=5)
-def book(payment: Payment, ctx: Context) -> None:
-    """Store the payment. A handler that is not async runs on a thread, so its queries don't hold up web requests."""
-    pool: Engine = ctx.state
-    with pool.begin() as db:
-        db.execute(
-            text("INSERT INTO payments VALUES (:key, :invoice, :cents) ON CONFLICT DO NOTHING"),
-            {"key": ctx.idempotency_key, "invoice": payment.invoice_id, "cents": payment.cents},
-        )
+class EventRow(Base):
+    __tablename__ = "events"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+
+
+engine = create_engine(os.environ.get("DATABASE_URL", "sqlite:///shop.db"))
+app = App()
+outbox = app.outbox(engine)
+
+
+@app.transaction(engine, retry=Retry(max_retries=5), slots=5)
+def book(payment: Payment, db: Session) -> int:
+    """Add the payment to its invoice. That happens once, even if the service dies just after the commit."""
+    invoice = db.get_one(InvoiceRow, payment.invoice_id, with_for_update=True)
+    invoice.paid += payment.cents
+    return invoice.paid
 
 
 @app.workflow
 async def collect(invoice: Invoice) -> int:
     paid = 0
     while paid < invoice.cents:
-        payment = await workflow.wait_for_signal("payment", Payment)
-        await book(payment)
-        paid += payment.cents
+        paid = await book(await workflow.wait_for_signal("payment", Payment))
     return paid
-
-
-client = AsyncClient()
 
 
 @asynccontextmanager
 async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-    async with client, Worker(app):
+    Base.metadata.create_all(engine)
+    async with Worker(app):
         yield
+    engine.dispose()
 
 
 api = FastAPI(lifespan=lifespan)
 
 
 @api.post("/invoices", status_code=202)
-async def open_invoice(invoice: Invoice) -> dict[str, str]:
-    try:
-        run = await client.start(collect, invoice, idempotency_key=f"invoice-{invoice.id}")
-    except Conflict:
-        raise HTTPException(409, "Another invoice has this id.") from None
-    return {"run_id": run.id}
+def open_invoice(invoice: Invoice) -> dict[str, str]:
+    """Store the invoice and start its run, or do neither. This works while Perdure's server is down, too."""
+    key = f"invoice-{invoice.id}"
+    with Session(engine) as db:
+        try:
+            db.add(InvoiceRow(id=invoice.id, cents=invoice.cents))
+            outbox.start(db, collect, invoice, idempotency_key=key)
+            db.commit()
+        except IntegrityError:
+            db.rollback()
+            if db.get_one(InvoiceRow, invoice.id).cents != invoice.cents:
+                raise HTTPException(409, "Another invoice has this id.") from None
+    return {"run": key}
 
 
 async def check_signature(request: Request, x_signature: Annotated[str, Header()] = "") -> None:
@@ -99,17 +108,24 @@ async def check_signature(request: Request, x_signature: Annotated[str, Header()
 
 
 @api.post("/webhooks/payment", dependencies=[Depends(check_signature)])
-async def take_payment(payment: Payment) -> dict[str, str]:
+def take_payment(payment: Payment) -> dict[str, str]:
     """Pass a payment to its invoice's run.
 
-    A provider resends an event until it is acknowledged, so the signal carries the event's id, and a repeat is
-    answered with DUPLICATE.
+    A provider resends an event until it is acknowledged, so the event's id is stored together with the signal. If
+    the run ends before the signal reaches it, the payment stays in `outbox.refused()`.
     """
-    run = await client.find_run(f"invoice-{payment.invoice_id}")
-    if run is None:
-        raise HTTPException(404, "There is no such invoice.")
+    with Session(engine) as db:
+        try:
+            db.add(EventRow(id=payment.event_id))
+            db.flush()
+        except IntegrityError:
+            return {"event": "duplicate"}
 
-    try:
-        return {"signal": await run.signal("payment", payment, id=payment.event_id)}
-    except Conflict:
-        raise HTTPException(409, "The invoice is closed.") from None
+        invoice = db.get(InvoiceRow, payment.invoice_id)
+        if invoice is None:
+            raise HTTPException(404, "There is no such invoice.")
+        if invoice.paid >= invoice.cents:
+            raise HTTPException(409, "The invoice is closed.")
+        outbox.signal(db, f"invoice-{invoice.id}", "payment", payment)
+        db.commit()
+    return {"event": "accepted"}

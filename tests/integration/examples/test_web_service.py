@@ -48,26 +48,30 @@ def pay(service, event_id, cents, **options):
 
 def booked(folder):
     with closing(sqlite3.connect(folder / "shop.db")) as db:
-        return db.execute("SELECT invoice, cents FROM payments ORDER BY cents").fetchall()
+        return db.execute("SELECT id, paid FROM invoices").fetchall()
+
+
+def run_of(client, response):
+    return wait_until(lambda: client.find_run(response.json()["run"]), "the invoice's run")
 
 
 def test_a_webhook_sent_twice_is_booked_once_even_across_a_restart(service, client, tmp_path):
-    run = client.get_run(post(service, "/invoices", {"id": "42", "cents": 1_000}).json()["run_id"])
+    run = run_of(client, post(service, "/invoices", {"id": "42", "cents": 1_000}))
     wait_until(lambda: "payment" in run.view().stages, "the invoice to wait")
 
-    assert pay(service, "event-1", 600).json() == {"signal": "DELIVERED"}
-    assert pay(service, "event-1", 600).json() == {"signal": "DUPLICATE"}
+    assert pay(service, "event-1", 600).json() == {"event": "accepted"}
+    assert pay(service, "event-1", 600).json() == {"event": "duplicate"}
 
     service.stop()
     assert "Application shutdown complete" in service.output
     assert "Traceback" not in service.output
     service.start()
 
-    assert pay(service, "event-1", 600).json() == {"signal": "DUPLICATE"}
+    assert pay(service, "event-1", 600).json() == {"event": "duplicate"}
     assert pay(service, "event-2", 400).is_success
     assert run.result(60) == 1_000
-    assert pay(service, "event-2", 400).json() == {"signal": "DUPLICATE"}
-    assert booked(tmp_path) == [("42", 400), ("42", 600)]
+    assert pay(service, "event-2", 400).json() == {"event": "duplicate"}
+    assert booked(tmp_path) == [("42", 1_000)]
 
 
 def test_what_does_not_fit_an_open_invoice_is_refused(service, client, tmp_path):
@@ -79,7 +83,7 @@ def test_what_does_not_fit_an_open_invoice_is_refused(service, client, tmp_path)
     assert pay(service, "wrongly-signed", 7, secret="another").status_code == 401
     assert pay(service, "negative", -5).status_code == 422
     assert pay(service, "in-full", 5).is_success
-    assert client.get_run(opened.json()["run_id"]).result(60) == 5
+    assert run_of(client, opened).result(60) == 5
 
     assert pay(service, "too-late", 5).status_code == 409
     assert booked(tmp_path) == [("42", 5)]
