@@ -241,7 +241,7 @@ _REQUESTS = {
     "AppendStages": lambda has: {"lease_token": has.lease_token, "stages": _MORE},
     "ReadTask": lambda has: {"lease_token": has.turn_token},
     "CheckIdempotencyKeys": lambda has: {"keys": [{"run_id": has.open_run, "idempotency_key": "k"}]},
-    "RelayOutbox": lambda has: {"requests": [{"signal": {"run_id": has.open_run, "name": "go"}}]},
+    "RelayOutbox": lambda has: {"requests": [{"start": has.used_start}]},
     "StartRun": lambda has: {"pipeline": has.pipeline(f"ready-{has.name}")},
     "StartRuns": lambda has: {"requests": [has.used_start]},
     "GetRun": lambda has: {"run_id": has.ended_run},

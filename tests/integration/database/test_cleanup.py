@@ -6,6 +6,8 @@ from uuid import uuid4
 
 import pytest
 import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
 from sqlalchemy import Connection
 
 import perdure
@@ -57,6 +59,29 @@ def test_a_marker_stays_while_a_rerun_could_need_it(cluster, shop, lose_reports)
     assert shop.entries() == ["failed", "ignored", "probe"]
 
 
+def test_a_spent_marker_stays_for_its_time_to_keep_and_is_not_looked_at_meanwhile(shop):
+    app, statements = App(), []
+    recording(app, shop.engine, keep=3600)
+    # This handler only makes the worker sweep often.
+    recording(app, shop.engine, name="hurry")
+    sa.event.listen(shop.engine, "before_cursor_execute", lambda *args: statements.append(args[2]))
+
+    with Environment(app) as env:
+        run = env.client.start("record", "sale")
+        run.result(60)
+        env.advance(60)
+        wait_until(
+            lambda: execute(shop.url, "SELECT 1 FROM perdure_transactions WHERE spent_at > 0"), "a sweep"
+        )
+
+        env.advance(3599)
+        statements.clear()
+        wait_until(lambda: len(statements) >= 6, "more sweeps")
+        assert ({each.split()[0] for each in statements}, marked_runs(shop)) == ({"SELECT"}, [run.id])
+        env.advance(1)
+        wait_until(lambda: not marked_runs(shop), "the marker to be deleted")
+
+
 def test_the_markers_of_a_run_that_stays_open_are_deleted(cluster, shop, lose_reports):
     lose_reports(cluster.app)
     record = recording(cluster.app, shop.engine)
@@ -81,7 +106,8 @@ def test_an_attempt_that_begins_after_its_marker_was_deleted_writes_nothing(shop
     """The run goes on in a copy of the server's database, so nothing tells the first attempt that it is replaced."""
     zombie, healthy = App(), App()
     leased, wake, ended = threading.Event(), threading.Event(), threading.Event()
-    recording(zombie, shop.engine)
+    # With a long time to keep, this worker seldom sweeps. Its server would say that the marker is still needed.
+    recording(zombie, shop.engine, keep=3600)
     recording(healthy, shop.engine)
 
     @zombie.middleware
@@ -157,7 +183,13 @@ def test_applications_and_servers_that_share_a_database_keep_to_their_own_rows(
     run = wait_until(lambda: clients["billing"].find_run(key), "the row to be relayed")
     assert run.wait(60).status == "FAILED"
 
+    with shop.engine.begin() as connection:
+        for name in (key, run.id):
+            outboxes["shipping"].signal(connection, name, "hello")
     sweep(clients["shipping"], shop)
+    wait_until(lambda: len(outboxes["shipping"].refused()) == 2, "the signals to be refused")
+    assert {type(row.error) for row in outboxes["shipping"].refused()} == {perdure.NotFound}
+    assert outboxes["billing"].refused() == []
     with perdure.embedded(elsewhere, f"sqlite:///{tmp_path}/other.db") as client:
         sweep(client, shop)
     assert (marked_runs(shop), clients["shipping"].find_run(key)) == ([run.id], None)
@@ -185,6 +217,10 @@ def test_the_tables_can_be_left_to_migrations(cluster, shop):
     metadata.create_all(shop.engine)
     run.rerun()
     assert run.result(60) == 1
+
+    with shop.engine.connect() as db:
+        differences = compare_metadata(MigrationContext.configure(db), metadata)
+    assert [(change, table.name) for change, table in differences] == [("remove_table", "entries")]
 
 
 @pytest.mark.slow

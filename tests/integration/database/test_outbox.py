@@ -66,7 +66,7 @@ def test_only_a_committed_transaction_starts_a_run(cluster, shop, opened):
 
 
 async def test_an_async_engine_has_an_async_outbox(shop):
-    app, engine = App(), async_engine(shop.url)
+    app, engine = App(), async_engine(shop.url, poolclass=sa.AsyncAdaptedQueuePool)
     outbox, (_, gather) = app.outbox(engine), with_workflows(app)
 
     async with engine.begin() as db:
@@ -85,6 +85,7 @@ async def test_an_async_engine_has_an_async_outbox(shop):
         await outbox.retry(row.id)
         await env.advance()
         await outbox.discard(row.id)
+    await engine.dispose()
     assert shop.count("perdure_outbox") == 0
 
 

@@ -1,8 +1,11 @@
 """Deletes the markers that can no longer be needed."""
 
+import asyncio
+
 from perdure._database import markers
 from perdure._rpc.transport import Connection
 from perdure._shared import limits
+from perdure._shared.errors import Unavailable
 from perdure._worker.database.queries import Queries
 from perdure.v1 import transaction_service_pb2 as wire
 
@@ -19,7 +22,13 @@ class Owner:
         self._id = ""
 
     async def id(self) -> str:
-        return self._id or (await self.check([])).owner
+        """Wait for the server if the id is not known yet, since an outage must not fail the attempt that asks."""
+        while not self._id:
+            try:
+                await self.check([])
+            except Unavailable:
+                await asyncio.sleep(_SHORTEST_PAUSE_SECONDS)
+        return self._id
 
     async def check(self, due: list[markers.Due]) -> wire.CheckIdempotencyKeysResponse:
         request = wire.CheckIdempotencyKeysRequest()
