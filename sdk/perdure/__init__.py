@@ -35,6 +35,8 @@ from perdure._client.views import (
 from perdure._client.webhooks import DeliveryView, Webhook, WebhookView
 from perdure._context.cancellation import CancellationToken
 from perdure._context.context import Context
+from perdure._database.outbox import AsyncOutbox, Outbox, RefusedRow
+from perdure._database.schema import define_tables
 from perdure._definitions.handler import Handler
 from perdure._definitions.options import AwaitApproval, Debounce, Poll, Retry
 from perdure._definitions.pipeline import Pipeline
@@ -76,6 +78,7 @@ __all__ = [
     "App",
     "AsyncClient",
     "AsyncEntity",
+    "AsyncOutbox",
     "AsyncRun",
     "AttemptOutcome",
     "AttemptView",
@@ -107,12 +110,14 @@ __all__ = [
     "Message",
     "NewKey",
     "NotFound",
+    "Outbox",
     "PerdureError",
     "Pipeline",
     "Policy",
     "PolicyView",
     "Poll",
     "Rate",
+    "RefusedRow",
     "RerunPreview",
     "Retry",
     "Role",
@@ -139,6 +144,7 @@ __all__ = [
     "WorkerView",
     "WorkflowEntity",
     "WorkflowRun",
+    "define_tables",
     "embedded",
     "workflow",
 ]

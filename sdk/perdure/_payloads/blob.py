@@ -143,15 +143,13 @@ def reference_to(blob: Blob) -> dict[str, Any]:
     return {blob_format.KEY: blob.digest, "size": blob.size}
 
 
-def forbid_uploads() -> None:
-    """Refuse, for the rest of this context, to encode a blob that would first have to be uploaded."""
+def without_uploads(reason: str) -> BlobServer:
+    """Return a value for `current_server` under which a blob that has yet to be uploaded can't be encoded."""
 
     def refuse(*_: object) -> NoReturn:
-        raise InvalidRequest(
-            "a workflow cannot upload a Blob, because its code is replayed; do that in an @app.handler"
-        )
+        raise InvalidRequest(reason)
 
-    current_server.set(BlobServer(refuse, refuse))
+    return BlobServer(refuse, refuse)
 
 
 def from_reference(value: Any) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 
 from perdure._app.app import NameAndVersion
 from perdure._definitions.handler import Handler
-from perdure._payloads.blob import forbid_uploads
+from perdure._payloads.blob import current_server, without_uploads
 from perdure._rpc.transport import Connection
 from perdure._util import tracing
 from perdure._worker.attempt import Attempt
@@ -27,6 +27,9 @@ from perdure.v1 import worker_service_pb2 as wire
 _LONGEST_QUEUE_SECONDS = 0.1
 # A new job counts on a thread that took its present job less than this long ago.
 _LONGEST_JOB_SECONDS = 0.01
+_NO_UPLOADS = without_uploads(
+    "a workflow cannot upload a Blob, because its code is replayed; do that in an @app.handler"
+)
 
 
 class TurnRunner:
@@ -74,7 +77,7 @@ class TurnRunner:
             self._threads.start(partial(contextvars.Context().run, self._run_jobs))
 
     def _run_jobs(self) -> None:
-        forbid_uploads()
+        current_server.set(_NO_UPLOADS)
         while True:
             try:
                 job, _ = self._queue.popleft()
