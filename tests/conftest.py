@@ -24,6 +24,7 @@ QUICK_ON_POSTGRESQL = [
     Path(__file__).parent / folder
     for folder in ("integration/behaviour", "integration/engine", "unit/engine", "unit/store")
 ]
+LONGEST = [Path(__file__).parent / folder for folder in ("integration/tools", "simulation")]
 
 
 def pytest_addoption(parser):
@@ -44,6 +45,9 @@ def pytest_collection_modifyitems(config, items):
         on_postgresql = hasattr(item, "callspec") and item.callspec.params.get("new_db") == "postgresql"
         if on_postgresql and not any(map(item.path.is_relative_to, QUICK_ON_POSTGRESQL)):
             item.add_marker("slow")
+
+    # The longest tests go first, or one process would still be running them when the others have finished.
+    items.sort(key=lambda item: not any(map(item.path.is_relative_to, LONGEST)))
 
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])

@@ -10,13 +10,15 @@ from sqlalchemy.orm import Session, scoped_session
 
 from perdure._database import outbox_requests
 from perdure._database.database import Database
-from perdure._database.tables import outbox
+from perdure._database.tables import outbox, relays
 from perdure._shared import limits
 from perdure._shared.errors import InvalidRequest, NotFound
 from perdure.v1.run_service_pb2 import StartRunsResponse
 from perdure.v1.transaction_service_pb2 import OutboxRequest
 
 CLAIM_SECONDS = 5
+# A relay says this often that it is there, and counts as gone after three times as long.
+ANNOUNCE_SECONDS = 5
 _ROWS_PER_CLAIM = 200
 _BYTES_PER_CLAIM = 8 * limits.MIB
 
@@ -40,7 +42,7 @@ class Refused(NamedTuple):
 
 class OutboxTable:
     def __init__(self, engine: Any, name: str, create_tables: bool) -> None:
-        self.database = Database(engine, [outbox], create_tables)
+        self.database = Database(engine, [outbox, relays], create_tables)
         self.name = name
         self._is_waiting = sa.and_(_column.outbox == name, _column.refused == 0)
         self._is_refused = sa.and_(_column.outbox == name, _column.refused == 1)
@@ -58,6 +60,27 @@ class OutboxTable:
     def has_waiting(self, connection: sa.Connection) -> bool:
         with connection.begin():
             return connection.scalar(sa.select(_column.id).where(self._is_waiting).limit(1)) is not None
+
+    def announce(self, connection: sa.Connection, owner: str) -> bool:
+        """Record that this owner relays the outbox, and return whether no other does."""
+        now, relay = time.time(), relays.c
+        of_outbox = relay.outbox == self.name
+        with connection.begin():
+            connection.execute(
+                sa.delete(relays).where(
+                    of_outbox, (relay.owner == owner) | (relay.seen_at < now - 3 * ANNOUNCE_SECONDS)
+                )
+            )
+            connection.execute(sa.insert(relays).values(outbox=self.name, owner=owner, seen_at=now))
+        with connection.begin():
+            return (
+                connection.scalar(sa.select(relay.owner).where(of_outbox, relay.owner != owner).limit(1))
+                is None
+            )
+
+    def withdraw(self, connection: sa.Connection, owner: str) -> None:
+        with connection.begin():
+            connection.execute(sa.delete(relays).filter_by(outbox=self.name, owner=owner))
 
     def claim(self, connection: sa.Connection) -> Claim | None:
         """Claim the first waiting rows, unless there are none, or another relay has claimed any of them.

@@ -59,3 +59,14 @@ outbox = sa.Table(
     # Otherwise SQLite would reuse the id of a deleted row, and a slow relay could delete the new row.
     sqlite_autoincrement=True,
 )
+
+
+# Which owners' workers are relaying each outbox. A row does not say whose it is, so there must be only one.
+relays = sa.Table(
+    "perdure_outbox_relays",
+    metadata,
+    sa.Column("outbox", sa.String(64), primary_key=True),
+    sa.Column("owner", sa.String(32), primary_key=True),
+    # On the worker's clock.
+    sa.Column("seen_at", sa.Double, nullable=False),
+)

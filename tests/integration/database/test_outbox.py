@@ -11,7 +11,18 @@ from sqlalchemy.orm import Session
 
 import perdure
 from lib.processes import wait_until
-from perdure import App, Conflict, Context, InvalidRequest, NotFound, Pipeline, Retry, workflow
+from perdure import (
+    App,
+    Blob,
+    Conflict,
+    Context,
+    InvalidRequest,
+    NotFound,
+    Pipeline,
+    Retry,
+    embedded,
+    workflow,
+)
 from perdure.testing import Environment
 from tests.support.cluster import execute
 from tests.support.shop_database import Entry, add, async_engine, sync_engine
@@ -233,3 +244,36 @@ def test_a_database_that_cannot_be_reached_only_delays(tmp_path, caplog):
 
         with pytest.warns(RuntimeWarning, match="will not relay it"):
             app.outbox(engine, name="late")
+
+
+def test_two_applications_never_take_each_others_rows(shop, tmp_path, caplog):
+    ours, theirs = App(), App()
+    outbox, (fulfil, _) = ours.outbox(shop.engine), with_workflows(ours)
+    theirs.outbox(shop.engine)
+    with_workflows(theirs)
+
+    with embedded(ours, f"sqlite:///{tmp_path}/ours.db") as client:
+        with embedded(theirs, f"sqlite:///{tmp_path}/theirs.db") as other:
+            wait_until(lambda: caplog.text.count("another application or server relay it too") == 2)
+            with shop.engine.begin() as db:
+                key = outbox.start(db, fulfil, Order(1))
+            assert other.runs() == []
+        assert found(client, key).result(60) == [1, None]
+
+
+def test_a_row_may_refer_to_a_stored_blob_and_a_transaction_may_return_one(shop, lose_reports):
+    app = App()
+    outbox, _ = app.outbox(shop.engine), lose_reports(app)
+
+    @app.transaction(shop.engine, retry=Retry(1))
+    def record(scan: Blob, db: Connection) -> Blob:
+        db.execute(add(scan.read().decode()))
+        return Blob.of(b"receipt")
+
+    with Environment(app) as env:
+        with shop.engine.begin() as db:
+            with pytest.raises(InvalidRequest, match=r"client\.blobs\.put"):
+                outbox.start(db, record, Blob.of(b"scan"))
+            key = outbox.start(db, record, env.client.blobs.put(Blob.of(b"scan")))
+        assert found(env.client, key).result().read() == b"receipt"
+    assert shop.entries() == ["scan"]

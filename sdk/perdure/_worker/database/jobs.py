@@ -36,7 +36,9 @@ class DatabaseJobs:
         self._is_draining = is_draining
         self.owner = Owner(connection)
         self._threads = ThreadPool()
-        self._relays = [Relay(each, Queries(each.database, self._threads), connection) for each in outboxes]
+        self._relays = [
+            Relay(each, Queries(each.database, self._threads), connection, self.owner) for each in outboxes
+        ]
 
         # Of the handlers that share an engine, the one with the shortest time to keep sets the pace.
         by_engine = {each.database.engine: each for each in sorted(handlers, key=lambda h: -h.keep_seconds)}
@@ -89,6 +91,10 @@ class DatabaseJobs:
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await self._stopping.wait()
+
+        if isinstance(job, Relay):
+            with suppress(sa.exc.SQLAlchemyError):
+                await job.leave()
 
 
 def _is_worth_a_warning(error: Exception) -> bool:

@@ -6,14 +6,16 @@ make the server apply it once.
 
 import time
 from collections.abc import Iterator, Mapping
+from math import inf
 
-from perdure._database.outbox_table import OutboxTable, Refusal
+from perdure._database.outbox_table import ANNOUNCE_SECONDS, OutboxTable, Refusal
 from perdure._rpc.transport import Connection
 from perdure._shared import limits
-from perdure._shared.errors import InvalidRequest
+from perdure._shared.errors import Conflict, InvalidRequest
 from perdure._shared.status_codes import details_of, status_of
 from perdure._util.worker_log import log
 from perdure._worker.database.queries import Queries
+from perdure._worker.database.sweeper import Owner
 from perdure.v1.transaction_service_pb2 import OutboxRequest, RelayOutboxRequest
 
 _CALL_SECONDS = 30
@@ -25,11 +27,13 @@ Batch = dict[int, OutboxRequest]
 
 
 class Relay:
-    def __init__(self, table: OutboxTable, queries: Queries, connection: Connection) -> None:
+    def __init__(self, table: OutboxTable, queries: Queries, connection: Connection, owner: Owner) -> None:
         self.task = f"relay the outbox {table.name!r} in {table.database}"
         self._table = table
         self._queries = queries
         self._connection = connection
+        self._owner = owner
+        self._announced_as, self._announced_at = "", -inf
         self._pause = _SHORTEST_PAUSE_SECONDS
 
     async def has_waiting(self) -> bool:
@@ -37,6 +41,7 @@ class Relay:
 
     async def work(self) -> float:
         """Relay the rows of one claim, and return the seconds until the next try."""
+        await self._refuse_to_share()
         claim = await self._queries.run(self._table.claim)
         if claim is None:
             self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
@@ -59,6 +64,22 @@ class Relay:
                 )
         self._pause = _SHORTEST_PAUSE_SECONDS
         return 0
+
+    async def leave(self) -> None:
+        if self._announced_as:
+            await self._queries.run(self._table.withdraw, self._announced_as)
+
+    async def _refuse_to_share(self) -> None:
+        """Raise if another application's workers relay this outbox too, since each would take the other's rows."""
+        if time.monotonic() < self._announced_at + ANNOUNCE_SECONDS:
+            return
+        self._announced_as = (await self._owner.check([])).owner
+        if not await self._queries.run(self._table.announce, self._announced_as):
+            raise Conflict(
+                "workers of another application or server relay it too; give each its own, as in "
+                "app.outbox(engine, name='billing')"
+            )
+        self._announced_at = time.monotonic()
 
     async def _send(self, batch: Batch) -> dict[int, Refusal]:
         """Return the refusals by the ids of their rows."""
