@@ -22,5 +22,15 @@ def stored_blobs(folder):
     return sorted(each for each in Path(folder).glob("*") if each.is_dir())
 
 
+def reference_to(data):
+    return {"$blob": digest_of(data), "size": len(data)}
+
+
+def damage(folder, index):
+    """Alter one part of the newest blob in a store."""
+    part = stored_blobs(folder)[-1] / str(index)
+    part.write_bytes(part.read_bytes()[::-1])
+
+
 def wait_for_blobs(folder, count):
     wait_until(lambda: len(stored_blobs(folder)) == count, f"the store to have {count} blobs")

@@ -12,6 +12,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 import perdure.v1
 from perdure.v1.batch_service_pb2 import ExchangeRequest, ExchangeResponse
+from tests.support.blobs import digest_of
 from tests.support.cluster import perdure as cli
 
 _FILES = [
@@ -218,6 +219,33 @@ class Things:
         self.run_ids.append(self.owner("CallEntity", call={"entity": entity, "method": "wait"}).run_id)
         return entity
 
+    def blob_fields(self, kind):
+        data = self._content(kind)
+        return {"digest": digest_of(data), "size": len(data), "holder": f"{kind}-{self.name}"}
+
+    @cached_property
+    def first_part(self):
+        """The only part of an upload that has begun."""
+        return self._begin("begun")
+
+    @cached_property
+    def written_upload(self):
+        self.owner("WriteBlobPart", **(part := self._begin("written")))
+        return part["upload_id"]
+
+    @cached_property
+    def blob(self):
+        self.owner("WriteBlobPart", **(part := self._begin("stored")))
+        assert self.owner("FinishBlob", upload_id=part["upload_id"], wait_seconds=20).stored
+        return self.blob_fields("stored")
+
+    def _content(self, kind):
+        return f"{PRIVATE} {SECRET} {kind} {self.name}".encode()
+
+    def _begin(self, kind):
+        begun = self.owner("BeginBlob", **self.blob_fields(kind))
+        return {"upload_id": begun.upload_id, "data": self._content(kind)}
+
     def _start(self, *stages):
         pipeline = {"name": PRIVATE, "stages": stages, "secrets_json": {"password": f'"{SECRET}"'}}
         self.run_ids.append(self.owner("StartRun", pipeline=pipeline).run_id)
@@ -272,6 +300,12 @@ _REQUESTS = {
     "ListLogs": lambda has: {"run_id": has.ended_run},
     "ReadStream": lambda has: {"run_id": has.ended_run, "masked": True},
     "ListStreams": lambda has: {"run_id": has.ended_run},
+    "BeginBlob": lambda has: has.blob,
+    "WriteBlobPart": lambda has: has.first_part,
+    "FinishBlob": lambda has: {"upload_id": has.written_upload, "wait_seconds": 20},
+    "CancelBlob": lambda has: {"upload_id": has.written_upload},
+    "ReleaseBlobs": lambda has: {"holder": has.blob["holder"]},
+    "ReadBlobPart": lambda has: {"digest": has.blob["digest"]},
     "SignUrl": lambda has: {"run_id": has.open_run, "stream": "output"},
     "PutWebhook": lambda has: {"webhook": has.webhook_fields("unserved")},
     "ListWebhooks": lambda has: has.webhook and {},

@@ -13,11 +13,13 @@ def http(cluster):
 
 
 @pytest.fixture(scope="session")
-def guarded_server(new_db):
+def guarded_server(new_db, tmp_path_factory):
     """A server that needs keys, with a key of the application "shop" for each role, and an admin's key of "other"."""
     keys = {"admin": admin_key(db := new_db(), "shop"), "other": admin_key(db, "other")}
-    with Server(db) as server, Client(server.address, api_key=keys["admin"]) as admin:
+    store = tmp_path_factory.mktemp("blobs")
+    with Server(db, "--blobs", store) as server, Client(server.address, api_key=keys["admin"]) as admin:
         server.keys = keys | {role: admin.keys.create(role).key for role in ("viewer", "operator", "worker")}
+        server.store = store
         yield server
 
 

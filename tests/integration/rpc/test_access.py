@@ -61,6 +61,11 @@ EXPECTED = {
     "ListLogs": (VIEW | WORK, "NOT_FOUND"),
     "ReadStream": (VIEW, "NOT_FOUND"),
     "ListStreams": (VIEW, "NOT_FOUND"),
+    "ReadBlobPart": (OPERATE | WORK, "NOT_FOUND"),
+    "WriteBlobPart": (OPERATE | WORK, "NOT_FOUND"),
+    "FinishBlob": (OPERATE | WORK, "NOT_FOUND"),
+    "CancelBlob": (OPERATE | WORK, "OK"),
+    "ReleaseBlobs": (OPERATE | WORK, "OK"),
     "SignUrl": (VIEW | WORK, "NOT_FOUND"),
     "ListWebhooks": (VIEW, "OK"),
     "ListDeliveries": (VIEW, "NOT_FOUND"),
@@ -79,6 +84,7 @@ EXPECTED = {
     "CreateKey": (ADMIN, "OK"),
     "RevokeKey": (ADMIN, "NOT_FOUND"),
     # These RPCs come last, because they create things in the caller's own application under the same names.
+    "BeginBlob": (OPERATE | WORK, "OK"),
     "CallEntity": (OPERATE, "OK"),
     "PutWebhook": (ADMIN, "OK"),
     "PutSchedule": (OPERATE, "OK"),
@@ -91,10 +97,10 @@ both_ways = pytest.mark.parametrize("way", [Caller.unary, Caller.streamed], ids=
 class KeyedServer(ExitStack):
     """A server whose first key is an admin's."""
 
-    def __init__(self, db):
+    def __init__(self, db, *flags):
         super().__init__()
         self.db = db
-        self.server = self.enter_context(Server(db))
+        self.server = self.enter_context(Server(db, *flags))
         self.admin = self.caller(self.caller()("CreateKey", role="ROLE_ADMIN", app="shop").key)
 
     def caller(self, key=None):
@@ -125,9 +131,9 @@ def callers(keyed):
 
 
 @pytest.fixture(scope="module")
-def two_applications(new_db):
+def two_applications(new_db, tmp_path_factory):
     """A server, and the admin of a second application on it."""
-    with KeyedServer(new_db()) as made:
+    with KeyedServer(new_db(), "--blobs", tmp_path_factory.mktemp("blobs")) as made:
         yield made, made.caller(admin_key(made.db, "other"))
         assert "Traceback" not in made.server.output
 
@@ -143,6 +149,7 @@ def all_that_shows(things):
         *(owner(method) for method in ("ListRuns", "ListSchedules", "ListPolicies", "ListKeys")),
         *(list(owner("ListLogs", labels=labels).entries) for labels in ({}, things.used_log)),
         owner("ListTicks", name=things.schedule),
+        owner("ReadBlobPart", digest=things.blob["digest"]),
     ]
 
 
@@ -322,10 +329,13 @@ def test_another_application_sees_nothing_and_changes_nothing(two_applications, 
     assert not answers["Heartbeat"].response.leases[0].held
     assert "VERDICT_FENCED" in str(answers["ReportResults"].response)
     assert not answers["StartRuns"].response.answers[0].started.existed
+    # An answer with no upload would tell the stranger that the owner has this blob.
+    assert answers["BeginBlob"].response.upload_id
     assert PRIVATE not in str([stranger("ListRuns"), stranger("ListLogs", labels=things.used_log)])
 
     assert all_that_shows(things) == before
     assert "VERDICT_ACCEPTED" in str(keyed.admin.unary("ReportResults", requests["ReportResults"]))
+    assert keyed.admin.unary("FinishBlob", requests["FinishBlob"]).response.stored
 
 
 def test_another_application_s_run_is_refused_in_the_same_words_as_none(two_applications):

@@ -89,6 +89,8 @@ def texts(name):
 
 def values(field, name):
     match field.cpp_type:
+        case Field.CPPTYPE_STRING if field.type == Field.TYPE_BYTES:
+            return st.sampled_from([b"", bytes(2**20), bytes(2**20 + 1)]) | st.binary(max_size=8)
         case Field.CPPTYPE_STRING:
             return texts(name)
         case Field.CPPTYPE_DOUBLE:
@@ -157,9 +159,9 @@ def spoil(message, edit, things):
 class Target(ExitStack):
     """A server with two applications. One is fuzzed, and the other has a run in flight."""
 
-    def __init__(self, db):
+    def __init__(self, db, blobs):
         super().__init__()
-        self.server = self.enter_context(Server(db, "--lease-seconds", 3600))
+        self.server = self.enter_context(Server(db, "--lease-seconds", 3600, "--blobs", blobs))
         with Caller(self.server.address) as keyless:
             key = keyless("CreateKey", role="ROLE_ADMIN", app="fuzzed").key
 
@@ -198,8 +200,8 @@ class Target(ExitStack):
 
 
 @pytest.fixture(scope="module")
-def running(new_db):
-    with Target(new_db()) as made:
+def running(new_db, tmp_path_factory):
+    with Target(new_db(), tmp_path_factory.mktemp("blobs")) as made:
         yield made
 
 
