@@ -11,11 +11,17 @@ from perdure._shared.limits import MIB
 _MOST_CONNECTIONS = 256
 _MOST_UNSENT_BYTES = 32 * MIB
 _EXEMPT = "perdure.exempt"
+_TRANSPORT = "perdure.transport"
 
 
 def exempt(scope: Scope) -> None:
     """Leave a request's connection out of the limit until it is answered. The API has its own limit for those."""
     scope[_EXEMPT] = True
+
+
+def abort(scope: Scope) -> None:
+    """Break a request's connection at once, whatever is still waiting to be sent on it."""
+    scope["state"][_TRANSPORT].abort()
 
 
 def bounded_protocol() -> type[asyncio.Protocol]:
@@ -34,6 +40,8 @@ def bounded_protocol() -> type[asyncio.Protocol]:
     class Bounded(H11Protocol):
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
+            # uvicorn copies this into the scope of each request on the connection.
+            self.app_state = {**self.app_state, _TRANSPORT: transport}
             transports[transport] = self
             if len(transports) > _MOST_CONNECTIONS:
                 counted = [each for each, protocol in transports.items() if not protocol.is_exempt]

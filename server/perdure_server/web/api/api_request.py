@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 from urllib.parse import parse_qsl
@@ -13,20 +13,32 @@ from starlette.requests import ClientDisconnect, Request
 from perdure._shared import truncation, validation
 from perdure._shared.enums import Role
 from perdure._shared.errors import Forbidden, InvalidRequest
-from perdure._shared.limits import KIB, MIB
+from perdure._shared.limits import KIB, LONGEST_SECONDS, MIB
 from perdure_server.rpc import services
 from perdure_server.rpc.auth import signed_urls
 from perdure_server.rpc.auth.access import Caller, credential
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.calls import Calls
 from perdure_server.rpc.overload.budget import Budget
-from perdure_server.web import connection_limits, cross_site
+from perdure_server.web import blob_transfers, connection_limits, cross_site
 
 T = TypeVar("T")
 
 BAD_ESCAPES = "the address has percent escapes that are not UTF-8"
 COMPRESSED = "the body is compressed; send it without Content-Encoding"
 _BODY_SECONDS = 30
+
+
+def seconds_of(
+    options: dict[str, str], name: str, default: float, most: float = LONGEST_SECONDS, *, least: float = 0
+) -> float:
+    with suppress(ValueError):
+        if least <= (seconds := float(options.get(name, default))) <= most:
+            return seconds
+    raise InvalidRequest(
+        f"{name} must be a number of seconds from {least:.0f} to {most:.0f}, "
+        f"not {truncation.quoted(options[name])}"
+    )
 
 
 class Shared:
@@ -43,6 +55,7 @@ class Shared:
         self.refusals = Budget("refusals to list", share=4, total=8)
         # Converting a large JSON text takes many times its size in memory.
         self.conversions = Budget("large requests", share=1, total=1, backlog=100)
+        self.transfers = blob_transfers.new_budget()
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor, MethodDescriptor
 
-from perdure._shared import versions
+from perdure._shared import blob_format, limits, versions
 from perdure._shared.enums import Role
 from perdure_server.rpc.services import METHODS
 from perdure_server.web.api.connect import RPCS
@@ -37,6 +37,15 @@ _ERROR: Json = {
     "required": ["code", "message"],
     "properties": {"code": _TEXT, "message": _TEXT},
 }
+_DIGEST: Json = {"type": "string", "pattern": f"^{blob_format.DIGEST_PATTERN}$"}
+_BLOB: Json = {
+    "type": "object",
+    "required": [blob_format.KEY, "size"],
+    "properties": {
+        blob_format.KEY: _DIGEST,
+        "size": {"type": "integer", "minimum": 0, "maximum": limits.BLOB_BYTES},
+    },
+}
 
 _PARAMETERS = {
     "wait": ("query", "number", "The seconds to wait for the result. Default 30."),
@@ -44,6 +53,7 @@ _PARAMETERS = {
     "key": ("query", "string", "Of the runs with this name and key, only one is under way at a time."),
     "if_open": ("query", "string", "What to do if the key has an open run: fail, use, queue or replace."),
     "after": ("query", "integer", "Begin after the chunk with this offset."),
+    "keep": ("query", "number", "The seconds to keep the blob if nothing refers to it. Default 86400."),
     "Idempotency-Key": ("header", "string", "A repeated request with the same value does nothing again."),
     "Last-Event-ID": ("header", "string", "Resume after this event."),
 }
@@ -71,9 +81,10 @@ _SHORT_ROUTES: list[tuple[str, str, str, list[str], dict[str, str]]] = [
 
 @cache
 def document() -> str:
-    schemas: Json = {"Error": _ERROR}
+    schemas: Json = {"Error": _ERROR, "Blob": _BLOB}
     paths = {f"/{service}/{name}": {"post": _rpc(rpc, schemas)} for (service, name), rpc in RPCS.items()}
     paths |= {route[1]: {route[0]: _short_route(*route)} for route in _SHORT_ROUTES}
+    paths["/api/blobs/{digest}"] = _blob_routes()
     return json.dumps(
         {
             "openapi": "3.1.0",
@@ -110,14 +121,46 @@ def _short_route(
         {"name": name, "in": "path", "required": True, "schema": _TEXT}
         for name in re.findall("{(.+?)}", path)
     ]
-    for name in parameters:
-        place, kind, description = _PARAMETERS[name]
-        listed.append({"name": name, "in": place, "description": description, "schema": {"type": kind}})
+    listed += map(_parameter, parameters)
 
     content = {"text/event-stream": {"schema": _TEXT}} if "/streams/" in path else _content({})
     described = {status: {"description": text, "content": content} for status, text in responses.items()}
     operation = {"summary": summary, "parameters": listed, "responses": described | {"default": _refusal()}}
     return operation | {"requestBody": {"content": _content({})}} if method == "post" else operation
+
+
+def _blob_routes() -> Json:
+    content: Json = {"application/octet-stream": {}}
+    download = {
+        "description": "The content. If a part is damaged, the connection breaks.",
+        "content": content,
+    }
+    stored = {
+        "description": "What a payload refers to the blob with.",
+        "content": _content(_reference("Blob")),
+    }
+    return {
+        "parameters": [{"name": "digest", "in": "path", "required": True, "schema": _DIGEST}],
+        "get": {"summary": "Download a blob", "responses": {"200": download, "default": _refusal()}},
+        "head": {
+            "summary": "Ask whether a blob is stored",
+            "responses": {
+                "200": {"description": "It is, and Content-Length is its size."},
+                "default": {"description": "The request was refused."},
+            },
+        },
+        "put": {
+            "summary": "Upload a blob, with the body as its content and Content-Length as its size",
+            "parameters": [_parameter("keep")],
+            "requestBody": {"content": content},
+            "responses": {"200": stored, "default": _refusal()},
+        },
+    }
+
+
+def _parameter(name: str) -> Json:
+    place, kind, description = _PARAMETERS[name]
+    return {"name": name, "in": place, "description": description, "schema": {"type": kind}}
 
 
 def _refusal() -> Json:

@@ -9,12 +9,13 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from perdure._shared.errors import InvalidRequest, NotFound, PerdureError
-from perdure_server.web.api import connect, events, hooks, openapi, responses, runs
+from perdure_server.web.api import blobs, connect, events, hooks, openapi, responses, runs
 from perdure_server.web.api.api_request import BAD_ESCAPES, ApiRequest, Shared
 
 log = logging.getLogger("perdure.server")
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+_BLOB_ROUTES = {"GET": blobs.download, "HEAD": blobs.download, "PUT": blobs.upload}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -47,7 +48,8 @@ class Api:
             log.exception("the request to %s failed", ascii(request.scope["path"]))
             response = responses.refusal(PerdureError("the server failed at this request; its log says why"))
 
-        response.headers.update(_HEADERS)
+        for name, value in _HEADERS.items():
+            response.headers.setdefault(name, value)
         if _is_signed_address(req):
             response.headers.update(_FOR_ANY_SITE)
         return response
@@ -70,6 +72,10 @@ async def _route(req: ApiRequest) -> Response:
             method, serve = "POST", partial(runs.signal, req, run_id, name)
         case ["api", "runs", run_id, "streams", name]:
             method, serve = "GET", partial(events.follow, req, run_id, name)
+        case ["api", "blobs", digest]:
+            if req.http.method not in _BLOB_ROUTES:
+                return responses.wrong_method(", ".join(_BLOB_ROUTES))
+            return await _BLOB_ROUTES[req.http.method](req, digest)
         case ["api", "openapi.json"]:
             method, serve = "GET", partial(_describe)
         case ["hooks", app, name]:

@@ -2,12 +2,11 @@
 
 import json
 import time
-from contextlib import suppress
 from typing import Any
 
 from starlette.responses import JSONResponse, Response
 
-from perdure._shared import limits, truncation, validation
+from perdure._shared import limits, validation
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import InvalidRequest, Unavailable
 from perdure.v1 import entity_service_pb2, pipeline_pb2, run_pb2
@@ -15,7 +14,7 @@ from perdure.v1 import run_service_pb2 as wire
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.waiting import waiting_on
 from perdure_server.web.api import bodies, responses
-from perdure_server.web.api.api_request import ApiRequest
+from perdure_server.web.api.api_request import ApiRequest, seconds_of
 
 _DEFAULT_WAIT, _LONGEST_WAIT = 30, 3600
 _ENDED = (run_pb2.RUN_STATUS_COMPLETED, run_pb2.RUN_STATUS_FAILED, run_pb2.RUN_STATUS_CANCELLED)
@@ -34,7 +33,7 @@ async def start(req: ApiRequest, name: str) -> Response:
     request = wire.StartRunRequest(idempotency_key=_idempotency_key(req), **_trace_of(req))
     pipeline = request.pipeline
     pipeline.name, pipeline.key = name, options.get("key", "")
-    pipeline.delay_seconds = _seconds(options, "delay", 0)
+    pipeline.delay_seconds = seconds_of(options, "delay", 0)
     if "if_open" in options:
         pipeline.MergeFrom(pipeline_pb2.Pipeline(if_open=f"IF_OPEN_{options['if_open'].upper()}"))
     pipeline.stages.add(
@@ -49,7 +48,7 @@ async def call_entity(req: ApiRequest, name: str, key: str, method: str) -> Resp
     wait, request = _wait_of(options), entity_service_pb2.CallEntityRequest(**_trace_of(req))
     call = request.call
     call.entity.name, call.entity.key, call.method = name, key, method
-    call.id, call.delay_seconds = _idempotency_key(req), _seconds(options, "delay", 0)
+    call.id, call.delay_seconds = _idempotency_key(req), seconds_of(options, "delay", 0)
     request.input_json = bodies.as_json(await req.body(limits.PAYLOAD_BYTES))
     return await _result_of_new(req, (await req.call("CallEntity", request)).run_id, wait)
 
@@ -140,15 +139,4 @@ def _trace_of(req: ApiRequest) -> dict[str, Any]:
 
 
 def _wait_of(options: dict[str, str]) -> float:
-    return _seconds(options, "wait", _DEFAULT_WAIT, _LONGEST_WAIT)
-
-
-def _seconds(
-    options: dict[str, str], name: str, default: float, most: float = limits.LONGEST_SECONDS
-) -> float:
-    with suppress(ValueError):
-        if 0 <= (seconds := float(options.get(name, default))) <= most:
-            return seconds
-    raise InvalidRequest(
-        f"{name} must be a number of seconds from 0 to {most:.0f}, not {truncation.quoted(options[name])}"
-    )
+    return seconds_of(options, "wait", _DEFAULT_WAIT, _LONGEST_WAIT)
