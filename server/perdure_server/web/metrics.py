@@ -14,6 +14,7 @@ from perdure_server.core.changes import RESETS, Chunk
 from perdure_server.engine.transaction import Transaction
 from perdure_server.views.fleet import schedules, webhooks
 from perdure_server.views.fleet.backlog import Backlog, QueueView, backlog
+from perdure_server.views.fleet.stored_blobs import StoredBlobs, stored_blobs
 from perdure_server.views.fleet.waiting_runs import WaitingRuns, waiting_runs
 from perdure_server.views.reader import ViewReader
 from perdure_server.web.metric_labels import MOST_NAMED, OTHER, NameLabel
@@ -32,6 +33,7 @@ class StoredMetrics(NamedTuple):
     schedules: list[str]
     waiting_runs: list[WaitingRuns]
     webhooks: list[str]
+    blobs: StoredBlobs
 
 
 def read_stored(reader: ViewReader, _request: None) -> StoredMetrics:
@@ -40,6 +42,7 @@ def read_stored(reader: ViewReader, _request: None) -> StoredMetrics:
         schedules.first_names(reader, MOST_NAMED + 1),
         waiting_runs(reader, MOST_NAMED),
         [view.webhook.name for view in webhooks.list_webhooks(reader, "").webhooks],
+        stored_blobs(reader),
     )
 
 
@@ -192,6 +195,11 @@ class _Gauges:
             "perdure_pending_approvals", "Stages that wait for a decision.", backlog.approvals
         )
         yield GaugeMetricFamily("perdure_workers", "Live workers, on all servers.", backlog.workers)
+        blobs = self._stored.blobs
+        yield GaugeMetricFamily("perdure_blobs", "Blobs that are stored.", blobs.number)
+        yield GaugeMetricFamily(
+            "perdure_blob_bytes", "The sum of the stored blobs' sizes.", blobs.total_bytes
+        )
 
 
 def _gauges_of_runs(groups: list[WaitingRuns]) -> list[Metric]:
