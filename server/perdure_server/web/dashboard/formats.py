@@ -12,7 +12,7 @@ from perdure.v1 import policy_service_pb2
 from perdure.v1.schedule_service_pb2 import Timing
 from perdure_server.core.attempts.failures import max_retries
 from perdure_server.core.policies.rules import Policy
-from perdure_server.wording import duration, policy_settings, schedule_timing
+from perdure_server.wording import counted, duration, policy_settings, schedule_timing
 
 Time = Timestamp | float
 
@@ -50,6 +50,13 @@ def dollars(amount: float) -> str:
     if 0 < amount < 0.0001:
         return "<$0.0001"
     return f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}"
+
+
+def byte_size(size: int) -> str:
+    for power, unit in (3, "GiB"), (2, "MiB"), (1, "KiB"):
+        if size >= 1024**power:
+            return f"{size / 1024**power:,.1f} {unit}"
+    return counted(size, "byte")
 
 
 def without_middle(text: str, length: int) -> str:

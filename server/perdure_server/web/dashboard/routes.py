@@ -14,14 +14,23 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from perdure._shared import limits, validation
-from perdure._shared.errors import Forbidden, InvalidRequest, NotFound, PerdureError, Unauthorized
+from perdure._shared.errors import (
+    DataLoss,
+    Forbidden,
+    InvalidRequest,
+    NotFound,
+    Overloaded,
+    PerdureError,
+    Unauthorized,
+)
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.listening import Protection
 from perdure_server.rpc.overload.budget import Budget
-from perdure_server.web import cross_site
+from perdure_server.web import blob_transfers, cross_site
 from perdure_server.web.dashboard.page_request import PageRequest, link, redirect
 from perdure_server.web.dashboard.pages import (
     actions,
+    blobs,
     bulk,
     entities,
     fleet,
@@ -45,6 +54,8 @@ _ANONYMOUS_FORM_BYTES = 16 * limits.KIB
 _FORM_FIELDS = 10_000
 _FORM_SECONDS = 30
 _GET, _POST, _GET_AND_POST = ["GET"], ["POST"], ["GET", "POST"]
+# The errors that the usual heading for their status would misdescribe.
+_HEADINGS = {DataLoss: "Stored data is damaged", Overloaded: "The server can't do that just now"}
 
 
 class Dashboard:
@@ -66,6 +77,7 @@ class Dashboard:
             ("/runs/{run_id}/stages/{position}", stage.stage, _GET),
             ("/runs/{run_id}/stages/{position}/{part}", stage.payload, _GET),
             ("/runs/{run_id}/{action}", actions.act, _GET_AND_POST),
+            ("/blobs/{digest}", partial(blobs.download, transfers=blob_transfers.new_budget()), _GET),
             ("/entities", entities.entities, _GET),
             ("/entity", entities.entity, _GET),
             ("/entity/state", entities.state, _GET),
@@ -110,7 +122,8 @@ class Dashboard:
                 req, PerdureError("the server failed at this page; its log says why")
             )
 
-        response.headers.update(cross_site.HEADERS)
+        for name, value in cross_site.HEADERS.items():
+            response.headers.setdefault(name, value)
         # live.js reads this header, and refreshes a page less often the longer the server takes over it.
         response.headers["Server-Timing"] = f"page;dur={(time.monotonic() - began) * 1000:.0f}"
         return response
@@ -175,8 +188,8 @@ async def _error_page(req: PageRequest, error: PerdureError) -> Response:
         wanted = req.here() if req.http.method == "GET" else "/"
         return redirect(link("/sign-in", next=None if wanted == "/" else wanted))
 
-    status = http_status(error)
-    return await req.render("refusal.html", status, error=str(error), status=status)
+    status, heading = http_status(error), _HEADINGS.get(type(error))
+    return await req.render("refusal.html", status, error=str(error), status=status, heading=heading)
 
 
 async def _not_found(_req: PageRequest) -> Response:

@@ -13,6 +13,7 @@ from perdure._shared.enums import StageStatus
 from perdure_server.masking.masker import REDACTED
 from perdure_server.web.dashboard import formats
 from perdure_server.web.dashboard.drawing import waterfall
+from perdure_server.web.dashboard.payload_blobs import blobs_in
 from perdure_server.wording import UNPRINTABLE, counted, duration, run_title, shortened, spelled_out
 
 
@@ -33,6 +34,8 @@ TEMPLATES = jinja2.Environment(
 )
 TEMPLATES.filters.update(
     ago=formats.ago,
+    blobs=blobs_in,
+    byte_size=formats.byte_size,
     clock=formats.clock,
     counted=counted,
     dollars=formats.dollars,

@@ -1,12 +1,13 @@
 """The list of entities, an entity's page, and its state in full."""
 
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 
 from perdure._shared import validation
 from perdure._shared.errors import NotFound
 from perdure.v1.entity_service_pb2 import ListEntitiesRequest
 from perdure_server.views.fleet import entity_pages
 from perdure_server.web.dashboard.page_request import PageRequest
+from perdure_server.web.dashboard.pages.blobs import payload_or_its_blobs
 
 _PAGE = 50
 
@@ -35,7 +36,7 @@ async def state(req: PageRequest) -> Response:
     stored = await req.view(entity_pages.read_state, _address(req))
     if not stored.HasField("summary"):
         raise NotFound("the entity has no state")
-    return PlainTextResponse(stored.state_json)
+    return await payload_or_its_blobs(req, stored.state_json)
 
 
 def _address(req: PageRequest) -> entity_pages.EntityAddress:

@@ -1,6 +1,6 @@
 """A run's page."""
 
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 
 from perdure._shared.enums import StageStatus
 from perdure._shared.errors import InvalidRequest, NotFound
@@ -9,6 +9,7 @@ from perdure_server.views.runs import run_page, run_views, signals
 from perdure_server.web.dashboard.drawing.graph import Graph
 from perdure_server.web.dashboard.drawing.waterfall import Scale
 from perdure_server.web.dashboard.page_request import PageRequest
+from perdure_server.web.dashboard.pages.blobs import payload_or_its_blobs
 
 _LINES_SHOWN = 20
 
@@ -48,8 +49,9 @@ async def context_value(req: PageRequest) -> Response:
     values, key = (await req.view(run_views.get_overview, req.run_id)).values_json, req.query.get("key", "")
     if key not in values:
         raise NotFound(f"the run's context has no key {key!r}")
-    return PlainTextResponse(values[key])
+    return await payload_or_its_blobs(req, values[key])
 
 
 async def signal_payload(req: PageRequest) -> Response:
-    return PlainTextResponse(await req.view(signals.payload, (req.run_id, req.number("number") or 0)))
+    text = await req.view(signals.payload, (req.run_id, req.number("number") or 0))
+    return await payload_or_its_blobs(req, text)

@@ -1,6 +1,6 @@
 """A stage's page, and its payloads in full."""
 
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 
 from perdure._shared.errors import NotFound
 from perdure.v1 import run_pb2
@@ -10,6 +10,7 @@ from perdure_server.views.runs import related_runs
 from perdure_server.views.runs.stage_page import StageAddress, read_stage_page
 from perdure_server.web.dashboard.drawing.waterfall import Scale
 from perdure_server.web.dashboard.page_request import PageRequest
+from perdure_server.web.dashboard.pages.blobs import payload_or_its_blobs
 
 _LINES_SHOWN = 100
 _PARTS = {
@@ -37,7 +38,7 @@ async def stage(req: PageRequest) -> Response:
         stage_page=found,
         relations=await req.view(related_runs.of_stage, address),
         every_attempt=every_attempt,
-        payloads={name: (await _read(req, part)).text for name, part in _PARTS.items()},
+        payloads={name: await _read(req, part) for name, part in _PARTS.items()},
         Scale=Scale,
         logs=await req.call("ListLogs", lines),
     )
@@ -51,7 +52,7 @@ async def payload(req: PageRequest) -> Response:
     pages = [await _read(req, part)]
     while pages[-1].next_page_token:
         pages.append(await _read(req, part, pages[-1].next_page_token))
-    return PlainTextResponse("".join(page.text for page in pages))
+    return await payload_or_its_blobs(req, "".join(page.text for page in pages))
 
 
 async def _read(req: PageRequest, part: run_pb2.StagePart, page_token: str = "") -> wire.ReadStageResponse:
