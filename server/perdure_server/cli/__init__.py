@@ -14,6 +14,7 @@ from typing import Annotated
 import typer
 
 from perdure_server.cli.commands import (
+    blobs,
     control,
     databases,
     dev,
@@ -81,6 +82,7 @@ for panel, commands in _PANELS.items():
         cli.command(rich_help_panel=panel)(command)
 cli.add_typer(entities.commands, name="entity", rich_help_panel="Start and answer")
 cli.add_typer(schedules.commands, name="schedule", rich_help_panel="Start and answer")
+cli.add_typer(blobs.commands, name="blob", rich_help_panel="Start and answer")
 cli.add_typer(policies.commands, name="policy", rich_help_panel="Administer")
 cli.add_typer(webhooks.commands, name="webhook", rich_help_panel="Administer")
 cli.add_typer(keys.commands, name="key", rich_help_panel="Administer")

@@ -66,6 +66,9 @@ _EXAMPLES = {
     "schedule trigger": ["schedule trigger nightly"],
     "schedule backfill": ["schedule backfill nightly 2030-01-01T00:00Z 2030-01-08T00:00Z"],
     "schedule delete": ["schedule delete nightly"],
+    "blob": ["blob put scan.pdf", "blob get sha256:9f86d081... scan.pdf"],
+    "blob put": ["blob put scan.pdf", "blob put - --keep 7d"],
+    "blob get": ["blob get sha256:9f86d081... scan.pdf", "blob get sha256:9f86d081... - > scan.pdf"],
     "policy": ["policy put partner --handler send --concurrency 5", "policy list"],
     "policy put": [
         "policy put partner --handler send --rate 10/1s --per-label customer",
@@ -90,6 +93,7 @@ _EXAMPLES = {
     "db migrate": ["db migrate --db postgresql://perdure@db/perdure"],
     "db backup": ["db backup monday.db --db sqlite:///perdure.db"],
     "db show": ["db show 0663fd164f0db459947ffbf6f0 --db sqlite:///perdure.db"],
+    "db rekey": ["db rekey --db sqlite:///perdure.db --encryption-key-file perdure.key"],
     "db restore": ["db restore monday.db --db sqlite:///restored.db"],
 }
 

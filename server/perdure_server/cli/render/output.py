@@ -14,6 +14,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from perdure._payloads.blob import Blob, reference_to
 from perdure_server.wording import UNPRINTABLE_IN_A_LINE, spelled_out
 
 _MAX_PADDED_WIDTH = 48
@@ -112,10 +113,13 @@ def _wrapped(text: Text, width: int) -> list[Text]:
 
 
 def print_json(value: Any, indent: int | None = 2) -> None:
-    print(json.dumps(value, default=_jsonable, indent=indent), flush=True)  # noqa: T201
+    print(json.dumps(value, default=jsonable, indent=indent), flush=True)  # noqa: T201
 
 
-def _jsonable(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
+    """Convert a value that `json` can't write by itself. Pass this function as `default`."""
+    if isinstance(value, Blob):
+        return reference_to(value)
     if isinstance(value, datetime):
         return value.isoformat()
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -11,7 +11,7 @@ from collections import deque
 from typing import NamedTuple
 
 from perdure import Chunk
-from perdure_server.cli.render.output import escaped
+from perdure_server.cli.render.output import escaped, jsonable
 from perdure_server.wording import UNPRINTABLE_IN_A_LINE, counted, shortened, spelled_out
 
 _CHUNKS_REMEMBERED = 100_000
@@ -98,5 +98,5 @@ def _unless_layout(character: re.Match[str]) -> str:
 
 def _json_line(value: object) -> str:
     """Return JSON in which letters of any script are readable, and control characters are JSON's own escapes."""
-    text = json.dumps(value, ensure_ascii=False)
+    text = json.dumps(value, default=jsonable, ensure_ascii=False)
     return UNPRINTABLE_IN_A_LINE.sub(lambda character: json.dumps(character[0])[1:-1], text)
