@@ -23,6 +23,7 @@ from perdure import (
     Webhook,
     workflow,
 )
+from perdure.testing import replay
 from perdure.v1.run_service_pb2 import StartRunRequest
 from tests.support.cluster import stage_when
 
@@ -125,7 +126,7 @@ def plant(cluster):
         assert failed.view().stages["refuse"].error.details == {"why": MARKER}
         assert client.entity(Diary, "d").state().lines == [MARKER]
         assert blob.read() == MARKER.encode() * 2
-        app.replay(talking.history(unmasked=True))
+        replay(app, talking.history(unmasked=True))
         client.schedules.trigger("yearly")
         assert client.get_run(wait_until(lambda: client.runs(name="p"))[0].id).result(60) == MARKER
         _deliver(cluster, "second")

@@ -11,6 +11,7 @@ from perdure._client.drivers import (
 )
 from perdure._definitions.arguments import Duration, seconds
 from perdure._payloads.blob import Blob
+from perdure._shared import limits
 from perdure._shared.errors import InvalidRequest
 from perdure.v1.blob_service_pb2 import ReadBlobPartRequest
 
@@ -27,7 +28,11 @@ class _BlobCalls(SubClient):
         """Upload a blob that `Blob.of` has made, and keep it for at least `keep`, even if nothing refers to it."""
         if not isinstance(blob, Blob) or blob._source is None:
             raise InvalidRequest("put takes a Blob that Blob.of has made")
-        yield Upload(blob._source, seconds(keep, "keep"))
+        if not 0 < (keep_seconds := seconds(keep, "keep")) <= limits.BLOB_HOLD_SECONDS:
+            raise InvalidRequest(
+                f"keep must be more than 0 and at most 30 days, not {keep_seconds:g} seconds"
+            )
+        yield Upload(blob._source, keep_seconds)
         return Blob(digest=blob.digest, size=blob.size)
 
 

@@ -82,7 +82,11 @@ class Connected:
         holder = request_id()
         try:
             for source in sources:
-                self._connection.blobs.upload(source, holder, hold_seconds, self._timeout, raise_if_cancelled)
+                upload = partial(self._connection.blobs.upload, source, holder)
+                upload(0, self._timeout, raise_if_cancelled)
+                if hold_seconds:
+                    # This only renews the hold, so that its time counts from the end of the upload.
+                    upload(hold_seconds, self._timeout, raise_if_cancelled)
         except BaseException:
             self._connection.blobs.release(holder)
             raise

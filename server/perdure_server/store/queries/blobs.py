@@ -109,9 +109,10 @@ def store_in_use(connection: Connection) -> str | None:
     return found
 
 
-def totals(connection: Connection) -> dict[str, tuple[int, int]]:
-    """Return the number of each application's blobs, and the sum of their sizes."""
-    query = sa.select(_column.app, sa.func.count(), sa.func.sum(_column.size)).where(
-        sa.text(f"status = '{READY}'")
+def totals(connection: Connection, app: str) -> tuple[int, int]:
+    """Return the number of the application's blobs, and the sum of their sizes."""
+    query = sa.select(sa.func.count(), sa.func.sum(_column.size)).where(
+        _column.app == app, _column.status == READY
     )
-    return {app: (count, int(size)) for app, count, size in connection.execute(query.group_by(_column.app))}
+    count, size = connection.execute(query).one()
+    return count, int(size or 0)
