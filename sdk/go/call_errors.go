@@ -36,7 +36,7 @@ func translate(err error, onStream bool) error {
 	code, message := status.Code(err), status.Convert(err).Message()
 
 	switch code {
-	case codes.OK, codes.InvalidArgument, codes.NotFound, codes.AlreadyExists, codes.FailedPrecondition:
+	case codes.OK, codes.InvalidArgument, codes.NotFound, codes.AlreadyExists, codes.FailedPrecondition, codes.DataLoss:
 		return err
 	}
 
@@ -67,7 +67,7 @@ func translate(err error, onStream bool) error {
 func refused(err error) bool {
 	switch status.Code(err) {
 	case codes.InvalidArgument, codes.NotFound, codes.AlreadyExists, codes.FailedPrecondition,
-		codes.OutOfRange, codes.Unimplemented, codes.Unauthenticated, codes.PermissionDenied:
+		codes.OutOfRange, codes.Unimplemented, codes.Unauthenticated, codes.PermissionDenied, codes.DataLoss:
 		return true
 	default:
 		return false

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -26,6 +27,8 @@ type Client struct {
 	entities pb.EntityServiceClient
 	streams  pb.StreamServiceClient
 	web      pb.WebServiceClient
+	blobs    *blobTransfers
+	holds    blobHolds
 
 	// pastFirstRelease is set once a server has shown that it is newer than the first release.
 	pastFirstRelease atomic.Bool
@@ -47,6 +50,7 @@ func NewClient(connection Connection) (*Client, error) {
 		entities: pb.NewEntityServiceClient(channel),
 		streams:  pb.NewStreamServiceClient(channel),
 		web:      pb.NewWebServiceClient(channel),
+		blobs:    newBlobTransfers(channel, callTimeout),
 	}
 	client.open, client.close = context.WithCancel(context.Background())
 
@@ -199,11 +203,8 @@ func encodeContext(values map[string]any) (encoded map[string]string, err error)
 
 // send makes a call with retries. If ctx has no deadline, it gives up after callTimeout.
 func send[Request proto.Message, Response any](ctx context.Context, c *Client, method unary[Request, Response], request Request) (Response, error) {
-	if _, limited := ctx.Deadline(); !limited {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, callTimeout)
-		defer cancel()
-	}
+	ctx, cancel := withDefaultTimeout(ctx, callTimeout)
+	defer cancel()
 
 	return sendWithoutDeadline(ctx, c, method, request)
 }
@@ -214,11 +215,30 @@ func sendWithoutDeadline[Request proto.Message, Response any](ctx context.Contex
 		return none, err
 	}
 
+	ctx, stop := c.whileOpen(ctx)
+	defer stop()
+
+	response, err := call(ctx, method, request)
+
+	// After an error the blobs stay held, since the caller may send them again.
+	if err == nil {
+		var releases sync.WaitGroup
+		for _, holder := range c.holds.takeFor(request) {
+			releases.Go(func() { c.blobs.release(holder) })
+		}
+		releases.Wait()
+	}
+
+	return response, err
+}
+
+// whileOpen returns a context that also ends when the client is closed, or when stop is called.
+func (c *Client) whileOpen(ctx context.Context) (_ context.Context, stop func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-
 	detach := context.AfterFunc(c.open, func() { cancel(status.Error(codes.Canceled, "perdure: the client is closed")) })
-	defer detach()
 
-	return call(ctx, method, request)
+	return ctx, func() {
+		detach()
+		cancel(nil)
+	}
 }

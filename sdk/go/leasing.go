@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	pb "perdure/perdurev1"
@@ -15,7 +17,12 @@ import (
 func (s *session) leaseLoop() error {
 	for s.accepting.Err() == nil {
 		err := retryCall(s.accepting, func(context.Context) error { return s.leaseOnce() })
-		if refused(err) {
+
+		// Damaged data is no fault of this worker, which may yet be given other tasks.
+		if status.Code(err) == codes.DataLoss {
+			s.options.Logger.Error("perdure: the server could not give out tasks; trying again", "error", err)
+			pause(s.accepting, time.Second)
+		} else if refused(err) {
 			return fmt.Errorf("perdure: the server refuses this worker: %w", err)
 		}
 	}

@@ -26,6 +26,9 @@ const (
 	maxBatchResults  = 1_000
 	maxQueues        = 100
 	maxQueueBytes    = 100
+
+	maxBlobBytes  int64 = 5 << 30
+	blobPartBytes       = 1 * mib
 )
 
 // The server accepts requests of up to 32 MiB, but nginx by default accepts only 1 MiB. Batches stay

@@ -31,7 +31,11 @@ func encode(what string, value any, limit int) (string, error) {
 	}
 
 	if len(text) > limit {
-		return "", tooLarge(what, len(text), limit)
+		failure := tooLarge(what, len(text), limit)
+		if limit == maxPayloadBytes {
+			failure.Message += "; send large data as a Blob"
+		}
+		return "", failure
 	}
 
 	return text, nil

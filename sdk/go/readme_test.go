@@ -51,7 +51,7 @@ func TestTheReadmesProgramsInstallAndRunOutsideTheCheckout(t *testing.T) {
 	t.Parallel()
 
 	examples := readmeBlocks(t, "go")
-	equal(t, len(examples), 4)
+	equal(t, len(examples), 5)
 
 	worker, client := install(t, examples[0]), install(t, examples[1])
 	must(t, worker.Start())
@@ -70,6 +70,14 @@ func TestTheReadmesProgramFollowsItsOwnStream(t *testing.T) {
 	output, err := install(t, readmeBlocks(t, "go")[3]).Output()
 	must(t, err)
 	equal(t, string(output), "[one word after another]\n")
+}
+
+func TestTheReadmesProgramPassesBlobs(t *testing.T) {
+	t.Parallel()
+
+	output, err := install(t, readmeBlocks(t, "go")[4]).Output()
+	must(t, err)
+	equal(t, string(output), "10000000 QUIET\n")
 }
 
 func TestTheReadmesClientCallsItsPythonWorkflowAndEntity(t *testing.T) {

@@ -60,6 +60,22 @@ func call[Request, Response any](ctx context.Context, method unary[Request, Resp
 	return response, err
 }
 
+// callWithin is like call, but gives up after the limit if ctx has no deadline.
+func callWithin[Request, Response any](ctx context.Context, limit time.Duration, method unary[Request, Response], request Request) (Response, error) {
+	ctx, cancel := withDefaultTimeout(ctx, limit)
+	defer cancel()
+
+	return call(ctx, method, request)
+}
+
+func withDefaultTimeout(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
+	if _, limited := ctx.Deadline(); limited {
+		return ctx, func() {}
+	}
+
+	return context.WithTimeout(ctx, limit)
+}
+
 // pause sleeps, and returns false if ctx ended first.
 func pause(ctx context.Context, duration time.Duration) bool {
 	select {

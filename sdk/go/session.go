@@ -39,7 +39,8 @@ type session struct {
 	leases  pb.WorkerServiceClient
 	reports pb.WorkerServiceClient
 
-	web pb.WebServiceClient
+	web   pb.WebServiceClient
+	blobs *blobTransfers
 
 	accepting context.Context // Ends when the drain begins.
 	lifetime  context.Context // Ends when the drain is over.
@@ -71,6 +72,7 @@ func serve(serving, drainAllowed context.Context, options WorkerOptions, handler
 		leases:    pb.NewWorkerServiceClient(&batchChannel{servers: channel, lifetime: lifetime}),
 		reports:   pb.NewWorkerServiceClient(&batchChannel{servers: channel, lifetime: lifetime}),
 		web:       pb.NewWebServiceClient(channel),
+		blobs:     newBlobTransfers(channel, handlerRetryTime),
 		accepting: accepting,
 		lifetime:  lifetime,
 		finished:  make(chan *attempt, options.Slots),

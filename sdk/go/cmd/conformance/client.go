@@ -24,6 +24,7 @@ type clientOrder struct {
 	ID      string  `json:"id,omitzero"`
 	IfOpen  string  `json:"if_open,omitzero"`
 	Prefix  string  `json:"prefix,omitzero"`
+	Path    string  `json:"path,omitzero"`
 	After   int64   `json:"after,omitzero"`
 	Delay   float64 `json:"delay,omitzero"`
 	Timeout float64 `json:"timeout,omitzero"`
@@ -76,6 +77,12 @@ func (o clientOrder) carryOut(ctx context.Context, client *perdure.Client) (valu
 	switch o.Do {
 	case "start":
 		return describeRun(client.Start(ctx, o.Name, o.Input, o.startOptions()))
+
+	case "start_with_blob":
+		return describeRun(startWithBlob(ctx, client, o.Name, o.Path))
+
+	case "read_blob":
+		return readBlob(ctx, client, o.RunID)
 
 	case "current_run":
 		run, err := client.CurrentRun(ctx, o.Name, o.Key)

@@ -28,6 +28,8 @@ func main() {
 	perdure.Handle(worker, "grow", grow)
 	perdure.Handle(worker, "emit", emit)
 	perdure.Handle(worker, "pin", pin)
+	perdure.Handle(worker, "upload", upload)
+	perdure.Handle(worker, "download", download)
 	perdure.Handle(worker, "elsewhere", echo, perdure.WithQueue("unlisted"))
 	perdure.Handle(worker, "client", useClient)
 
