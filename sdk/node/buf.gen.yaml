@@ -4,6 +4,7 @@ inputs:
   - directory: ../../proto
     paths:
       - ../../proto/perdure/v1/batch_service.proto
+      - ../../proto/perdure/v1/blob_service.proto
       - ../../proto/perdure/v1/entity_service.proto
       - ../../proto/perdure/v1/run_service.proto
       - ../../proto/perdure/v1/stream_service.proto

@@ -1,5 +1,6 @@
 // The handler `client` of docs/conformance.md, through which the suite drives this library's client.
 import {
+  type Blob,
   Client,
   Conflict,
   Failure,
@@ -10,6 +11,7 @@ import {
   RunFailed,
 } from "perdure";
 import { z } from "zod";
+import { hashOf } from "./blobs.js";
 
 const debounce = z
   .object({
@@ -32,6 +34,7 @@ const Order = z.object({
   signal: z.object({ name: z.string(), payload: z.unknown().optional() }).optional(),
   debounce: debounce.optional(),
   prefix: z.string().optional(),
+  path: z.string().default(""),
   after: z.int().optional(),
   delay: z.number().optional(),
   timeout: z.number().optional(),
@@ -44,6 +47,10 @@ async function carryOut(client: Client, order: z.infer<typeof Order>): Promise<u
   switch (order.do) {
     case "start":
       return describeRun(await client.start(name, input, { key, ifOpen: order.if_open, signal, debounce }));
+    case "start_with_blob":
+      return describeRun(await client.start(name, await client.blobs.upload(order.path)));
+    case "read_blob":
+      return hashOf(client.blobs.open(await client.run<Blob>(order.run_id).result()));
     case "current_run":
       return (await client.currentRun(name, key ?? ""))?.id;
     case "call":

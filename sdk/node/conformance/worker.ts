@@ -4,6 +4,7 @@ import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { type AttemptCancelled, AwaitApproval, type Context, Failure, handler, Worker } from "perdure";
 import { z } from "zod";
+import { download, upload } from "./blobs.js";
 import { useClient } from "./client.js";
 
 const integer = z.union([z.int(), z.bigint()]);
@@ -107,6 +108,8 @@ async function takeStep(step: z.infer<typeof emitStep>, ctx: Context): Promise<v
 
 const handlers = [
   useClient,
+  upload,
+  download,
   handler({ name: "echo" }, (input) => input),
   handler({ name: "add", input: z.object({ a: integer, b: integer }) }, ({ a, b }) => BigInt(a) + BigInt(b)),
   handler({ name: "elsewhere", queue: "unlisted" }, (input) => input),

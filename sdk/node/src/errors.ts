@@ -9,14 +9,20 @@ export class PerdureError extends Error {
 /** The request was refused, and changed nothing. The message names the field at fault. */
 export class InvalidRequest extends PerdureError {}
 
-/** There is no such run or stage. */
+/** There is no such run, stage or blob. */
 export class NotFound extends PerdureError {}
 
-/** The run's state does not allow this, the key has an open run, or an id belongs to another request. */
+/**
+ * The run's state does not allow this, the key has an open run, an id belongs to another request, or the server
+ * has no blob store.
+ */
 export class Conflict extends PerdureError {}
 
 /** The key is missing, wrong or revoked, or its role is too weak. */
 export class Unauthorized extends PerdureError {}
+
+/** Stored data, such as a blob, is missing or has been altered. Trying again does not help. */
+export class DataLoss extends PerdureError {}
 
 /** The server did not answer before the deadline. The call may still have taken effect. */
 export class Unavailable extends PerdureError {}

@@ -1,3 +1,5 @@
+export { Blob } from "./blobs/blob.js";
+export type { BlobContent, BlobOptions, Blobs } from "./blobs/blobs.js";
 export { Client, type ClientOptions, type Received, type StartOptions } from "./client/client.js";
 export type { Entity, EntityCallOptions } from "./client/entity.js";
 export type { Debounce, KeyOptions } from "./client/keys.js";

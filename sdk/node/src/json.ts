@@ -1,4 +1,5 @@
 import { randomUUID } from "node:crypto";
+import { fromReference } from "./blobs/blob.js";
 import { Failure } from "./errors.js";
 
 const MAX_PAYLOAD_BYTES = 2 * 1024 * 1024;
@@ -8,9 +9,11 @@ const MAY_HOLD_LARGE_INTEGER = /\d{16}/;
 const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
 const INTEGER = /^-?\d+$/;
 
-/** Reads JSON text. An integer that a double could round becomes a bigint. */
+/** Reads JSON text. An integer that a double could round becomes a bigint, and a reference a Blob. */
 export function decode(text: string): unknown {
-  if (!MAY_HOLD_LARGE_INTEGER.test(text)) return JSON.parse(text);
+  if (!MAY_HOLD_LARGE_INTEGER.test(text)) {
+    return JSON.parse(text, text.includes('"$blob"') ? (_key, value) => fromReference(value) : undefined);
+  }
 
   // Node 20 does not give a reviver a number's source text, so large integers are first rewritten as strings
   // with a random prefix, which the reviver converts.
@@ -19,7 +22,9 @@ export function decode(text: string): unknown {
     INTEGER.test(token) && !Number.isSafeInteger(Number(token)) ? `"${mark}${token}"` : token,
   );
   return JSON.parse(marked, (_key, value: unknown) =>
-    typeof value === "string" && value.startsWith(mark) ? BigInt(value.slice(mark.length)) : value,
+    typeof value === "string" && value.startsWith(mark)
+      ? BigInt(value.slice(mark.length))
+      : fromReference(value),
   );
 }
 
@@ -36,7 +41,8 @@ export function encode(value: unknown, subject: string, maxBytes = MAX_PAYLOAD_B
   const text = value === undefined ? "null" : new Encoder(subject).write(value);
   const bytes = Buffer.byteLength(text);
   if (bytes > maxBytes) {
-    throw new Failure(`${subject} is ${bytes} bytes, and the limit is ${maxBytes}.`, {
+    const advice = maxBytes === MAX_PAYLOAD_BYTES ? " Send large data as a Blob." : "";
+    throw new Failure(`${subject} is ${bytes} bytes, and the limit is ${maxBytes}.${advice}`, {
       code: "PAYLOAD_TOO_LARGE",
     });
   }

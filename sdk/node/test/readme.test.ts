@@ -61,6 +61,7 @@ test("the README's lines install the tarball elsewhere, compile its examples, an
   t.after(() => worker.kill());
   assert.equal(await shell("node start.js"), "Hello, Ada!\n");
   assert.equal(await shell("node words.js"), "one word after another\n");
+  assert.equal(await shell("node shout.js"), "10000000 QUIET\n");
 
   writeFileSync(join(project, "carts.py"), blocks("python")[0] ?? "");
   const python = new Program("perdure", ["worker", "carts:app"], { cwd: project, env });

@@ -1,5 +1,7 @@
 import { randomUUID } from "node:crypto";
 import { status } from "@grpc/grpc-js";
+import type { Blob } from "../blobs/blob.js";
+import type { Blobs } from "../blobs/blobs.js";
 import { InvalidRequest } from "../errors.js";
 import * as wire from "../generated/perdure/v1/pipeline.js";
 import {
@@ -15,6 +17,7 @@ import { handlerName, type Pipeline, stageToWire } from "../pipeline.js";
 import { RpcError } from "../rpc/status.js";
 import { type ConnectionOptions, connectionSettings } from "../settings.js";
 import type { AwaitApproval, Handler } from "../worker/handler.js";
+import { ClientBlobs } from "./blobs.js";
 import { Entity, entityKeys } from "./entity.js";
 import { type KeyOptions, keyOptionsToWire, usesKey } from "./keys.js";
 import { checked, Run } from "./run.js";
@@ -59,16 +62,23 @@ export type Received<Value> = unknown extends Value
   ? unknown
   : Value extends AwaitApproval
     ? unknown
-    : Value extends { toJSON(): infer Json }
-      ? Json
-      : Value extends object
-        ? { [Key in keyof Value]: undefined extends Value[Key] ? Value[Key] : Received<Value[Key]> }
-        : Value extends string | number | bigint | boolean
-          ? Value
-          : null;
+    : Value extends Blob
+      ? Blob
+      : Value extends { toJSON(): infer Json }
+        ? Json
+        : Value extends object
+          ? { [Key in keyof Value]: undefined extends Value[Key] ? Value[Key] : Received<Value[Key]> }
+          : Value extends string | number | bigint | boolean
+            ? Value
+            : null;
 
 /** Starts and reads runs, and calls entities. It connects on first use, and one is enough for a process. */
 export class Client {
+  /**
+   * Uploads and reads blobs. An upload is held until the server accepts one of this client's requests that refers
+   * to it, or for a day. From then on the blob lasts as long as a run, an entity or a schedule refers to it.
+   */
+  readonly blobs: Blobs;
   readonly #service: Service;
   #isPastFirstRelease = false;
 
@@ -76,6 +86,7 @@ export class Client {
     const { timeoutSeconds = 30 } = options;
     if (!(timeoutSeconds > 0)) throw new RangeError(`timeoutSeconds must be above 0, not ${timeoutSeconds}.`);
     this.#service = new Service(connectionSettings(options), timeoutSeconds);
+    this.blobs = new ClientBlobs(this.#service);
   }
 
   /** Adds one item to a debounce window, whose handler gets an array of all the window's items. */

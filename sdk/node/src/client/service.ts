@@ -1,6 +1,14 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { status } from "@grpc/grpc-js";
-import { Conflict, InvalidRequest, NotFound, PerdureError, Unauthorized, Unavailable } from "../errors.js";
+import {
+  Conflict,
+  DataLoss,
+  InvalidRequest,
+  NotFound,
+  PerdureError,
+  Unauthorized,
+  Unavailable,
+} from "../errors.js";
 import type { MessageFns } from "../generated/perdure/v1/run_service.js";
 import { Connection } from "../rpc/connection.js";
 import { MAX_REQUEST_BYTES, RpcError, retryDelayMs } from "../rpc/status.js";
@@ -14,6 +22,7 @@ const ERRORS: Partial<Record<status, typeof PerdureError>> = {
   [status.NOT_FOUND]: NotFound,
   [status.ALREADY_EXISTS]: Conflict,
   [status.FAILED_PRECONDITION]: Conflict,
+  [status.DATA_LOSS]: DataLoss,
   [status.UNAUTHENTICATED]: Unauthorized,
   [status.PERMISSION_DENIED]: Unauthorized,
 };
@@ -38,6 +47,8 @@ export interface CallOptions {
 export class Service {
   /** How long a call is retried, unless its options say otherwise. */
   readonly timeoutMs: number;
+  /** Is awaited once the server has accepted a request, before the caller gets the answer. */
+  onAccepted: ((name: string, request: Uint8Array) => Promise<void>) | undefined;
   readonly #connection: Connection;
   readonly #inFlight = new Set<AbortController>();
   #closed = false;
@@ -61,9 +72,9 @@ export class Service {
     options.signal?.addEventListener("abort", abort);
     this.#inFlight.add(controller);
     try {
-      return responseCodec.decode(
-        await this.#callWithRetries(name, bytes, { ...options, signal: controller.signal }),
-      );
+      const response = await this.#callWithRetries(name, bytes, { ...options, signal: controller.signal });
+      await this.onAccepted?.(name, bytes);
+      return responseCodec.decode(response);
     } finally {
       this.#inFlight.delete(controller);
       options.signal?.removeEventListener("abort", abort);

@@ -14,6 +14,7 @@ const ALWAYS_THE_SERVERS = new Set([
   status.NOT_FOUND,
   status.ALREADY_EXISTS,
   status.FAILED_PRECONDITION,
+  status.DATA_LOSS,
 ]);
 
 const HTTP_MEANINGS: Record<string, string> = {
@@ -75,13 +76,14 @@ export function translate({ code, details }: StatusObject, kind: "unary" | "stre
 
 /**
  * Counts one request's INTERNAL errors. A request is given up after three of them, because the server may
- * never be able to handle that request.
+ * never be able to handle that request. It is given up at once after DATA_LOSS, which is final.
  */
 export class InternalErrorCounter {
   #triesLeft = 3;
 
   isExhaustedBy(error: unknown): boolean {
-    return error instanceof RpcError && error.code === status.INTERNAL && --this.#triesLeft <= 0;
+    if (!(error instanceof RpcError)) return false;
+    return error.code === status.DATA_LOSS || (error.code === status.INTERNAL && --this.#triesLeft <= 0);
   }
 }
 

@@ -78,6 +78,9 @@ export class AttemptRequests {
           const message = error instanceof RpcError ? error.details : String(error);
           return this.#refuse(lease, Failure.create({ code: "VALIDATION_ERROR", message }));
         }
+        if (error.code === status.DATA_LOSS) {
+          return this.#refuse(lease, Failure.create({ code: "HANDLER_FAILED", message: error.details }));
+        }
         if (lease.active && internalErrors.isExhaustedBy(error)) return this.#table.giveUp(lease);
 
         // FAILED_PRECONDITION means that the server has ended the attempt. Only a heartbeat's answer gives

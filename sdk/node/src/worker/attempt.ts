@@ -6,6 +6,7 @@ import { decodeOptional, encode } from "../json.js";
 import { type Stage, stageToWire } from "../pipeline.js";
 import type { Answer, AttemptEvent, AttemptRequest, Outcome, ToSession } from "../session/messages.js";
 import { signUrlRequest } from "../signed-url.js";
+import type { WorkerBlobs } from "./blobs.js";
 import type { Context } from "./context.js";
 import { Emitter } from "./emitter.js";
 import { failureOf } from "./failures.js";
@@ -33,6 +34,7 @@ interface OpenRequest {
 export class Attempt {
   readonly #task: Task;
   readonly #workerQueue: string;
+  readonly #blobs: WorkerBlobs;
   readonly #post: (message: ToSession) => void;
   readonly #values: TrackedValues;
   readonly #controller = new AbortController();
@@ -47,9 +49,10 @@ export class Attempt {
   #ended = false;
   #interrupt: ((outcome: Outcome) => void) | undefined;
 
-  constructor(task: Task, workerQueue: string, post: (message: ToSession) => void) {
+  constructor(task: Task, workerQueue: string, blobs: WorkerBlobs, post: (message: ToSession) => void) {
     this.#task = task;
     this.#workerQueue = workerQueue;
+    this.#blobs = blobs;
     this.#post = post;
     this.#values = new TrackedValues(task, (json) => this.#send({ kind: "secret", json }));
     this.#progressJson = task.progressJson;
@@ -156,6 +159,9 @@ export class Attempt {
       // A getter, because Node creates a controller's signal when it is first read, and that is costly.
       get signal() {
         return attempt.#controller.signal;
+      },
+      get blobs() {
+        return attempt.#blobs.forAttempt(task.runId, attempt.#controller.signal);
       },
       get progress() {
         return decodeOptional(attempt.#progressJson);

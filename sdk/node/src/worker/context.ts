@@ -1,3 +1,4 @@
+import type { Blobs } from "../blobs/blobs.js";
 import type { Stage } from "../pipeline.js";
 import type { Grant } from "../signed-url.js";
 
@@ -54,6 +55,11 @@ export interface Context {
   readonly values: Values;
   readonly outputs: Outputs;
   readonly log: Log;
+  /**
+   * Uploads and reads blobs. Until a payload refers to an upload, it is kept for 7 days, or until the run is
+   * deleted.
+   */
+  readonly blobs: Blobs;
 
   /** The last progress that any attempt saved, or undefined. */
   readonly progress: unknown;

@@ -5,6 +5,7 @@ import type { Task } from "../generated/perdure/v1/worker_service.js";
 import { RpcError } from "../rpc/status.js";
 import type { FromSession, SessionSettings, ToSession } from "../session/messages.js";
 import { Attempt } from "./attempt.js";
+import { WorkerBlobs } from "./blobs.js";
 import { failureOf } from "./failures.js";
 import type { Handler } from "./handler.js";
 import { sessionSettings, type WorkerOptions } from "./options.js";
@@ -19,6 +20,7 @@ export class Worker {
   readonly #settings: SessionSettings;
   readonly #handlers: Map<string, Handler>;
   readonly #warn: (text: string) => void;
+  readonly #blobs: WorkerBlobs;
   readonly #attempts = new Map<string, Attempt>();
   readonly #uncaughtErrors = new UncaughtErrors();
   #thread: Thread | undefined;
@@ -28,6 +30,7 @@ export class Worker {
   /** Throws if an option, or the environment variable that stands in for it, is invalid. */
   constructor(options: WorkerOptions) {
     this.#settings = sessionSettings(options);
+    this.#blobs = new WorkerBlobs(this.#settings.connection);
     this.#handlers = new Map(options.handlers.map((handler) => [handler.name, handler]));
     this.#warn = options.onWarning ?? ((text) => console.warn(`perdure: ${text}`));
   }
@@ -67,6 +70,7 @@ export class Worker {
       thread.once("exit", () => {
         watchdog.stop();
         for (const attempt of this.#attempts.values()) this.#stopAttempt(attempt, "SHUTDOWN");
+        this.#blobs.close();
         resolve();
       });
     });
@@ -111,7 +115,7 @@ export class Worker {
   }
 
   async #execute(task: Task): Promise<void> {
-    const attempt = new Attempt(task, this.#settings.ownQueue, (message) => this.#post(message));
+    const attempt = new Attempt(task, this.#settings.ownQueue, this.#blobs, (message) => this.#post(message));
     this.#attempts.set(task.leaseToken, attempt);
     await this.#onBehalfOf(attempt, () => attempt.run(this.#handlers.get(task.handler) as Handler));
     this.#attempts.delete(task.leaseToken);
