@@ -50,6 +50,8 @@ class Proxy:
         # This delay is added to each round trip.
         self.latency_seconds = 0.0
         self.break_rule: BreakRule | None = None
+        # In replies, the first of these byte strings is replaced by the second, unless it spans two reads.
+        self.reply_edit: tuple[bytes, bytes] | None = None
         self.last_request_at = -inf
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -134,6 +136,8 @@ class Proxy:
     def _carry_replies(self, connection: _Connection) -> None:
         with suppress(OSError):
             while (data := self._receive(connection.far)) and not connection.breaks_at_reply:
+                if edit := self.reply_edit:
+                    data = data.replace(*edit)
                 if not self.dropping_replies:
                     connection.near.sendall(data)
         connection.cut()

@@ -12,6 +12,7 @@ from typing import Literal
 from lib.conformance.assertions import CheckFailed, CheckSkipped
 from lib.conformance.checks import (
     adding_stages,
+    blobs,
     clients,
     connections,
     keyed_runs,
@@ -35,6 +36,7 @@ CHECKS: dict[str, Check] = {
         results,
         run_data,
         streams,
+        blobs,
         adding_stages,
         routing,
         keyed_runs,

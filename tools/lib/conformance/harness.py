@@ -81,10 +81,12 @@ class Harness(ExitStack):
         self._command, self.over_http = command, over_http
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="perdure-conformance-")))
         self.db = f"sqlite:///{self.folder}/perdure.db"
+        self.blob_folder = self.folder / "blobs"
         self.worker: Process | None = None
         self._counterpart: Worker | None = None
 
     def serve(self, *flags: object, **access: Any) -> None:
+        flags += ("--blobs", self.blob_folder)
         server = _HttpServer(self.db, *flags) if self.over_http else Server(self.db, "--http", "off", *flags)
         self.server = self.enter_context(server)
         # The server's address for the worker under test, behind the proxy.

@@ -1,11 +1,13 @@
 """The handler `client` of docs/conformance.md in Python, through which the suite drives the Python client."""
 
+import contextvars
+import hashlib
 from dataclasses import asdict
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from perdure import Client, Conflict, Debounce, Failure, InvalidRequest, Run, RunFailed
+from perdure import Blob, Client, Conflict, Debounce, Failure, InvalidRequest, Run, RunFailed
 
 
 class StartSignal(BaseModel):
@@ -25,6 +27,7 @@ class Order(BaseModel):
     signal: StartSignal | None = None
     debounce: dict[str, Any] | None = None
     prefix: str = ""
+    path: str = ""
     after: int | None = None
     delay: float | None = None
     timeout: float | None = None
@@ -55,6 +58,12 @@ def _carry_out(client: Client, order: Order) -> Any:
     match order.do:
         case "start":
             return _describe(_start(client, order))
+        case "start_with_blob":
+            # In this handler's context, the blob would be uploaded at once, and held by the handler's run.
+            return _describe(contextvars.Context().run(lambda: client.start(order.name, Blob.of(order.path))))
+        case "read_blob":
+            with client.get_run(order.run_id).result().open() as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
         case "current_run":
             return run.id if (run := client.current_run(order.name, order.key)) else None
         case "call":

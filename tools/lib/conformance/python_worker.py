@@ -1,14 +1,15 @@
 """The handlers of docs/conformance.md in Python. From tools/: `perdure worker lib.conformance.python_worker:app`."""
 
+import hashlib
 import math
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from lib.conformance.python_client import use_client
-from perdure import App, AwaitApproval, Context, Failure, Retry, Stage
+from perdure import App, AwaitApproval, Blob, Context, DataLoss, Failure, NotFound, Retry, Stage
 
 app = App()
 app.handler(name="client")(use_client)
@@ -24,6 +25,17 @@ class Holding(BaseModel):
     deaf: bool = False
     lines: int = 0
     code: str | None = None
+
+
+class Content(BaseModel):
+    path: Path
+    form: Literal["file", "bytes", "stream"] = Field(alias="from")
+
+
+class Wanted(BaseModel):
+    blob: Blob | None = None
+    digest: str = ""
+    size: int = 0
 
 
 @app.handler
@@ -164,6 +176,25 @@ def emit(attempts: list[list[dict[str, Any]]], ctx: Context) -> None:
                 _hold(Holding(folder=step["folder"]), ctx)
             case "fail":
                 raise Failure("the step says to fail", code="AGAIN")
+
+
+@app.handler
+def upload(content: Content) -> dict[str, list[Blob]]:
+    if content.form == "stream":
+        with content.path.open("rb") as stream:
+            return {"blobs": [Blob.of(stream)]}
+    return {"blobs": [Blob.of(content.path if content.form == "file" else content.path.read_bytes())]}
+
+
+@app.handler
+def download(wanted: Wanted) -> str:
+    try:
+        with (wanted.blob or Blob(digest=wanted.digest, size=wanted.size)).open() as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except NotFound:
+        return "NOT_FOUND"
+    except DataLoss:
+        return "DATA_LOSS"
 
 
 def _hold(holding: Holding, ctx: Context) -> None:

@@ -25,7 +25,7 @@ class Stopped(Exception):
 
 class Context:
     def __init__(self, servers: Servers, task: Json, lease: Lease, worker_queue: str) -> None:
-        self._servers, self.task, self.lease = servers, task, lease
+        self.servers, self.task, self.lease = servers, task, lease
         self.worker_queue = worker_queue
         self.attempt: int = task["attempt"]
         self.progress = json.loads(task.get("progressJson", "null"))
@@ -86,10 +86,12 @@ class Context:
     def _call(self, method: str, request: Json) -> Json:
         while not self.lease.stop_reason():
             try:
-                reply = self._servers.call(method, {"leaseToken": self.lease.token, **request})
+                reply = self.servers.call(method, {"leaseToken": self.lease.token, **request})
             except Refused as refusal:
                 if refusal.code == "invalid_argument":
                     raise Failure("VALIDATION_ERROR", str(refusal)) from None
+                if refusal.code == "data_loss":
+                    raise
                 self.lease.stop("LEASE_LOST")
             else:
                 if reply is not None:

@@ -1,13 +1,16 @@
 """The handlers of docs/conformance.md."""
 
+import hashlib
+import io
 import json
 import math
 import time
 from pathlib import Path
 from typing import Any
 
+from lib.conformance.http_worker import blobs
 from lib.conformance.http_worker.context import Context, Failure
-from lib.conformance.http_worker.rpc import Json
+from lib.conformance.http_worker.rpc import Json, Refused
 from lib.conformance.http_worker.worker import Handler
 
 
@@ -115,6 +118,26 @@ def emit(attempts: list[list[Json]], ctx: Context) -> None:
                 raise Failure("AGAIN", "the step says to fail")
 
 
+def upload(content: Json, ctx: Context) -> Json:
+    with open(content["path"], "rb") as file:
+        if content["from"] == "stream":
+            return {"blobs": [blobs.upload_stream(ctx, file)]}
+        return {"blobs": [blobs.upload(ctx, io.BytesIO(file.read()) if content["from"] == "bytes" else file)]}
+
+
+def download(wanted: Json, ctx: Context) -> str:
+    reference = wanted.get("blob") or {"$blob": wanted["digest"], "size": wanted["size"]}
+    hashed = hashlib.sha256()
+    try:
+        for part in blobs.read(ctx, reference["$blob"], reference["size"]):
+            hashed.update(part)
+    except Refused as refusal:
+        if refusal.code not in ("not_found", "data_loss"):
+            raise
+        return refusal.code.upper()
+    return hashed.hexdigest()
+
+
 def _hold(holding: Json, ctx: Context) -> None:
     def file(name: str) -> Path:
         return Path(holding["folder"], f"{name}-{ctx.attempt}")
@@ -149,6 +172,8 @@ HANDLERS: dict[str, Handler] = {
     "grow": grow,
     "pin": pin,
     "emit": emit,
+    "upload": upload,
+    "download": download,
 }
 DEFAULT_OPTIONS: dict[str, Json] = {
     "hurried": {"timeoutSeconds": 0.5, "retry": {"maxRetries": 1, "intervalSeconds": 0.01}},

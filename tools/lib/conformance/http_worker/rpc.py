@@ -1,4 +1,4 @@
-"""Calls `WorkerService` as JSON over HTTP."""
+"""Calls `WorkerService` and `BlobService` as JSON over HTTP."""
 
 import http.client
 import json
@@ -13,7 +13,14 @@ Json = dict[str, Any]
 _CALL_SECONDS = 10
 _PAUSE_SECONDS = 0.1
 # The codes with which the server refuses a call for good. Any other error, a proxy's included, may pass.
-_FINAL_CODES = {"invalid_argument", "failed_precondition", "unauthenticated", "permission_denied"}
+_FINAL_CODES = {
+    "invalid_argument",
+    "failed_precondition",
+    "not_found",
+    "data_loss",
+    "unauthenticated",
+    "permission_denied",
+}
 
 
 class Refused(Exception):
@@ -32,12 +39,14 @@ class Servers:
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
 
-    def call(self, method: str, request: Json, seconds: float = _CALL_SECONDS) -> Json | None:
+    def call(
+        self, method: str, request: Json, seconds: float = _CALL_SECONDS, service: str = "WorkerService"
+    ) -> Json | None:
         """Make one try, and return its reply. If the call should be repeated, pause and return None."""
         index, body = self._index, json.dumps(request, ensure_ascii=False).encode(errors="replace")
         try:
             with closing(self._connect(index, seconds + request.get("waitSeconds", 0))) as connection:
-                connection.request("POST", f"/perdure.v1.WorkerService/{method}", body, self._headers)
+                connection.request("POST", f"/perdure.v1.{service}/{method}", body, self._headers)
                 response = connection.getresponse()
                 reply: Json = json.load(response)
         except (OSError, http.client.HTTPException, ValueError):
