@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from lib.conformance.assertions import CheckFailed, eventually, expect, result
-from lib.conformance.harness import Harness, HarnessPool
+from lib.conformance.harness import WORKER_ID, Harness, HarnessPool
 from lib.conformance.remote_client import RemoteClient
 from lib.proxy import BreakRule
 from perdure import Blob, NotFound, Run
@@ -85,6 +85,11 @@ def blob_retries(pool: HarnessPool) -> None:
     finally:
         harness.proxy.break_rule = None
     expect(_hash(_uploaded(run).read()), _hash(content), "the hash of the blob")
+
+    # The break also ended the worker's waiting Lease, and a later check may look for the worker in the list.
+    eventually(
+        lambda: any(each.id == WORKER_ID for each in harness.client.workers()), "the worker to ask for work"
+    )
 
 
 def client_blobs(pool: HarnessPool) -> None:
