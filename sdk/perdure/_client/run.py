@@ -26,6 +26,7 @@ from perdure._definitions import signed_urls
 from perdure._definitions.arguments import Duration
 from perdure._definitions.failures import failure_of
 from perdure._definitions.stage import Stage, stage_messages
+from perdure._payloads.blob import with_blobs
 from perdure._payloads.codec import PLAIN, Codec, codec_for
 from perdure._shared import limits, truncation, validation
 from perdure._shared.enums import RunStatus, SignalResult
@@ -297,7 +298,9 @@ class BaseRun(Connected):
             raise RunCancelled(self.id)
         if status is RunStatus.FAILED:
             error = views.error_view(reply.error)
-            failed = RunFailed(self.id, reply.failed_stage, error.code, error.message, error.details)
+            failed = RunFailed(
+                self.id, reply.failed_stage, error.code, error.message, with_blobs(error.details)
+            )
             if error.traceback:
                 failed.add_note(f"\nIn the worker:\n{error.traceback}")
             raise failed

@@ -144,6 +144,10 @@ class OutboxTable:
     def _change_refused(
         self, connection: sa.Connection, change: sa.Update | sa.Delete, ids: Collection[int]
     ) -> None:
+        if not all(isinstance(each, int) for each in ids):
+            raise TypeError(
+                "give the ids of the rows, as in outbox.retry(*(row.id for row in outbox.refused()))"
+            )
         self.database.ensure_tables(connection)
         with connection.begin():
             for id in sorted(set(ids)):

@@ -36,7 +36,8 @@ class embedded:
     `http` opens an HTTP port, such as "127.0.0.1:7421", and `public_url` says where others reach it. Without `listen`,
     that port serves only signed addresses and webhooks.
 
-    `blobs` and `encryption_key_file` are as `--blobs` and `--encryption-key-file` of `perdure server`.
+    `blobs` and `encryption_key_file` are as `--blobs` and `--encryption-key-file` of `perdure server`. As there,
+    the key file defaults to PERDURE_ENCRYPTION_KEY_FILE.
     """
 
     _worker_type = Worker
@@ -68,7 +69,7 @@ class embedded:
             "http": http,
             "needs_http": True,
             "blobs": None if blobs is None else os.fspath(blobs),
-            "encryption_key_file": None if encryption_key_file is None else Path(encryption_key_file),
+            "encryption_key_file": _key_file(encryption_key_file),
         }
         self._public_url = public_url
         self._worker: Worker | None = None
@@ -146,6 +147,13 @@ class embedded:
         protection = Protection(public_url=self._public_url)
         async with serving(Settings(**self._server_options, protection=protection)) as addresses:
             yield addresses.grpc
+
+
+def _key_file(given: str | os.PathLike[str] | None) -> Path | None:
+    if given == "":
+        raise InvalidRequest("encryption_key_file is empty; give a path, or None for no encryption")
+    name = given or os.environ.get("PERDURE_ENCRYPTION_KEY_FILE")
+    return Path(name) if name else None
 
 
 def _check_clock() -> None:

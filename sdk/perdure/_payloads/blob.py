@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
-from typing import IO, Any, NamedTuple, NoReturn, Self, final
+from typing import IO, Any, Literal, NamedTuple, NoReturn, Self, final
 
 from perdure._payloads import blob_sources
 from perdure._payloads.blob_reader import BlobReader
@@ -48,8 +48,10 @@ class Blob:
     __slots__ = ("_digest", "_server", "_size", "_source")
     __pydantic_serializer__ = _Serializer()
 
-    def __init__(self, *, digest: str, size: int) -> None:
+    def __init__(self, digest: str, size: int | None = None) -> None:
         """Refer to a blob that is already stored. `Blob.of` makes a new one."""
+        if size is None:
+            raise TypeError("to make a blob of a file or of bytes, call Blob.of(content)")
         blob_format.check_digest(digest)
         self._digest, self._size = digest, size
         self._server = current_server.get()
@@ -63,6 +65,8 @@ class Blob:
         a file that is given by its path must stay as it is until then.
         """
         refuse_in_workflow("Blob.of")
+        if isinstance(content, cls):
+            return content
         source = blob_sources.of(content)
         blob = cls(digest=source.digest, size=source.size)
         blob._source = source
@@ -77,9 +81,13 @@ class Blob:
     def digest(self) -> str:
         return self._digest
 
-    def open(self) -> io.BufferedReader:
+    def open(self, mode: Literal["rb"] = "rb") -> io.BufferedReader:
         """Return a binary file that can seek, and that keeps only a few MiB in memory. Its reads block."""
         refuse_in_workflow("the content of a Blob")
+        if mode != "rb":
+            raise InvalidRequest(
+                f"a Blob opens only as 'rb', not {mode!r}; for text, wrap it in io.TextIOWrapper"
+            )
         return io.BufferedReader(BlobReader(self._digest, self._size, self._part_reader()))
 
     def read(self) -> bytes:

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from perdure._shared import blob_format, limits
-from perdure._shared.errors import DataLoss
+from perdure._shared.errors import DataLoss, InvalidRequest
 
 _PARTS_AHEAD = 3
 
@@ -75,11 +75,12 @@ class BlobReader(io.RawIOBase):
         if index == self._hashed_parts:
             self._hashed.update(data)
             self._hashed_parts += 1
-        is_whole = self._hashed_parts == self._count
-        if len(data) != blob_format.part_size(self._size, index) or (
-            is_whole and f"sha256:{self._hashed.hexdigest()}" != self._digest
-        ):
+        if len(data) != blob_format.part_size(self._size, index):
+            raise InvalidRequest(
+                f"blob {self._digest} does not have the size {self._size} that its reference gives"
+            )
+        if self._hashed_parts == self._count and f"sha256:{self._hashed.hexdigest()}" != self._digest:
             raise DataLoss(
-                f"the content of blob {self._digest} does not match its digest and its size of {self._size}"
+                f"the {self._size} bytes that were read do not have the digest of blob {self._digest}"
             )
         self._index, self._part = index, data

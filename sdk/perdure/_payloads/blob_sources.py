@@ -6,6 +6,7 @@ import os
 import tempfile
 import threading
 import weakref
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
@@ -13,6 +14,7 @@ from weakref import WeakValueDictionary
 
 from perdure._shared import blob_format, limits, validation
 from perdure._shared.errors import InvalidRequest
+from perdure._shared.truncation import quoted
 
 _PART = limits.BLOB_PART_BYTES
 
@@ -57,6 +59,10 @@ def _read(content: Any) -> Source:
         return Source(
             *_measure(io.BytesIO(data)), lambda index: data[index * _PART : (index + 1) * _PART], is_copy=True
         )
+    if isinstance(content, str) and not os.path.exists(content):
+        raise FileNotFoundError(
+            f"Blob.of takes a string as a path, and there is no file {quoted(content)}; for text, pass text.encode()"
+        )
     if isinstance(content, str | os.PathLike):
         with open(content, "rb") as file:
             return _of_file(Path(content).absolute(), file) if os.path.isfile(content) else _copy_of(file)
@@ -69,18 +75,22 @@ def _read(content: Any) -> Source:
 
 def _of_file(path: Path, file: IO[bytes]) -> Source:
     validation.check_size(os.fstat(file.fileno()).st_size, limits.BLOB_BYTES, f"the file {path}")
-    digest, size = _measure(file)
+    # Each part's checksum lets a change be refused as soon as it is met, with the file's name.
+    checksums: list[int] = []
+    digest, size = _measure(file, lambda data: checksums.append(zlib.crc32(data)))
+    checksums.append(zlib.crc32(b""))
 
     def read_part(index: int) -> bytes:
         try:
             with path.open("rb") as again:
-                data = os.pread(again.fileno(), wanted := blob_format.part_size(size, index), index * _PART)
+                data = os.pread(again.fileno(), _PART, index * _PART)[: blob_format.part_size(size, index)]
         except OSError as error:
             raise InvalidRequest(
-                f"the file {path} can no longer be read for its Blob: {error.strerror}"
+                f"the file {path} can no longer be read for its Blob: {error.strerror}. Outside a handler's "
+                "own thread, Blob.of reads a path again when the blob is sent, but copies an open file at once"
             ) from None
-        if len(data) != wanted:
-            raise InvalidRequest(f"the file {path} has been cut short since Blob.of read it")
+        if zlib.crc32(data) != checksums[index]:
+            raise InvalidRequest(f"the file {path} has been cut short or altered since Blob.of read it")
         return data
 
     return Source(digest, size, read_part, is_copy=False)
@@ -96,10 +106,10 @@ def _copy_of(file: IO[bytes]) -> Source:
             return copy.read(_PART)
 
     weakref.finalize(read_part, copy.close)
-    return Source(*_measure(file, copy), read_part, is_copy=True)
+    return Source(*_measure(file, copy.write), read_part, is_copy=True)
 
 
-def _measure(file: IO[bytes], copy: IO[bytes] | None = None) -> tuple[str, int]:
+def _measure(file: IO[bytes], on_read: Callable[[bytes], object] = len) -> tuple[str, int]:
     hashed, size = hashlib.sha256(), 0
     while (data := file.read(_PART)) != b"":
         if not isinstance(data, bytes | bytearray | memoryview):
@@ -108,6 +118,5 @@ def _measure(file: IO[bytes], copy: IO[bytes] | None = None) -> tuple[str, int]:
             )
         validation.check_size(size := size + len(data), limits.BLOB_BYTES, "the blob, so far,")
         hashed.update(data)
-        if copy is not None:
-            copy.write(data)
+        on_read(bytes(data))
     return f"sha256:{hashed.hexdigest()}", size

@@ -229,6 +229,9 @@ def test_a_backup_covers_blobs(serve, db, tmp_path):
 
     cluster.server.kill()
     cluster.server.db = f"sqlite:///{tmp_path}/restored.db"
+    in_use = f"{db.removeprefix('sqlite:///')}.blobs"
+    shared = perdure("db", "restore", tmp_path / "backup", "--db", cluster.server.db, "--blobs", in_use)
+    assert "has the blobs of another database" in shared.stderr
     assert perdure("db", "restore", tmp_path / "backup", "--db", cluster.server.db).returncode == 0
     assert (tmp_path / "restored.db").stat().st_size < MIB
     cluster.server.start()

@@ -143,6 +143,13 @@ def test_servers_without_a_shared_store_say_so_when_a_blob_is_first_used(serve, 
             use()
 
 
+def test_a_server_that_is_started_without_its_store_splits_no_blobs_off(tmp_path):
+    with embedded(app, db := f"sqlite:///{tmp_path}/perdure.db", blobs=tmp_path / "store") as client:
+        client.blobs.put(Blob.of(b"x"))
+    with embedded(app, db) as client, pytest.raises(Conflict, match="the same --blobs as before"):
+        client.blobs.put(Blob.of(b"y"))
+
+
 @on_postgresql
 def test_an_upload_may_go_through_several_servers(serve, store):
     clusters = [serve("--blobs", store) for _ in range(2)]

@@ -125,6 +125,21 @@ def test_bytes_in_place_of_a_blob_are_refused_with_advice(client):
         client.start("reverse", "some bytes").result(60)
 
 
+def test_slips_are_named(client):
+    stored = client.blobs.put(Blob.of(b"abc"))
+    assert client.blobs.put(Blob.of(stored), keep=60).read() == b"abc"
+    for slip, words in [
+        (lambda: Blob.of("Dear customer " * 100), r"text\.encode"),
+        (lambda: Blob(b"abc"), r"Blob\.of"),
+        (lambda: stored.open("r"), "TextIOWrapper"),
+        (lambda: client.start("any", {stored: 1}), "can't be a key"),
+        (lambda: client.blobs.put(stored, keep=31 * 86400), "30 days"),
+        (lambda: client.start(measure, Blob(stored.digest, 4)).result(60), "does not have the size 4"),
+    ]:
+        with pytest.raises((InvalidRequest, RunFailed, TypeError, FileNotFoundError), match=words):
+            slip()
+
+
 def test_an_open_blob_can_seek(client):
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as writer:

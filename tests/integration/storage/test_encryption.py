@@ -92,6 +92,21 @@ def test_a_server_refuses_to_start_with_a_missing_or_wrong_key(db, new_key_file,
     assert perdure("key", "create", "--db", db).returncode == 0
 
 
+def test_embedded_reads_the_variable_and_never_repeats_a_key_that_was_given_as_a_path(
+    tmp_path, new_key_file, monkeypatch
+):
+    db, key_file = f"sqlite:///{tmp_path}/perdure.db", new_key_file()
+    monkeypatch.setenv("PERDURE_ENCRYPTION_KEY_FILE", key := key_file.read_text().strip())
+    with pytest.raises(InvalidRequest, match="put the key in a file") as raised, embedded(app, db):
+        pass
+    assert key[-12:] not in str(raised.value)
+
+    monkeypatch.setenv("PERDURE_ENCRYPTION_KEY_FILE", str(key_file))
+    with embedded(app, db) as client:
+        client.start(echo, MARKER).wait(60)
+    assert traces_in(tmp_path) == []
+
+
 def test_a_key_file_is_read_as_people_save_it(tmp_path):
     key, file, db = os.urandom(32), tmp_path / "key", f"sqlite:///{tmp_path}/perdure.db"
     text = base64.b64encode(key).decode()

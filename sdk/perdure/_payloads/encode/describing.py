@@ -222,6 +222,8 @@ class Description:
             shape = shapes.shape_of(key)
             if key is None or shape.kind in ("tuple", "frozenset"):
                 self._note_possible_loss(f"a key of type {type(key).__name__} would come back as a string")
+            elif isinstance(key, Blob):
+                raise PayloadError("a Blob can't be a key; use its digest, and put the Blob in the value")
             elif shape.kind in _PLAIN_SCALARS:
                 self._check_scalar(key)
             elif shape.kind in ("datetime", "time"):

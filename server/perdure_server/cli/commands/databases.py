@@ -58,11 +58,14 @@ def restore(
 
     keys = backups.restore(file, db, blobs)
     typer.echo(escaped(f"Restored {file} to {db}."))
+    typer.echo("If the backup was encrypted, give the server the encryption key from the time of the backup.")
     if not keys:
-        typer.echo("The restored database has no valid key. Any key that was made after the backup is gone.")
+        typer.echo(
+            "The restored database has no valid API key. Any API key that was made after the backup is gone."
+        )
         return
 
-    typer.echo("These keys work in the restored database, even if they were revoked after the backup:")
+    typer.echo("These API keys work in the restored database, even if they were revoked after the backup:")
     rows = ([key.id, key.app, key.role.lower(), key.name] for key in keys)
     print_lines(table(["ID", "APPLICATION", "ROLE", "NAME"], rows))
     typer.echo(
@@ -86,6 +89,14 @@ def rekey(db: Db = DEFAULT_DB, encryption_key_file: EncryptionKeyFile = None) ->
     if encryption_key_file is None:
         raise InvalidRequest("give the key with --encryption-key-file")
     outcome = rekey.rekey(db, KeyFile(encryption_key_file), show_progress)
+    if not outcome.has_changed_key:
+        typer.echo(
+            escaped(f"Nothing was changed: the database already has the first key in {encryption_key_file}.")
+        )
+        typer.echo(
+            "To rotate the key, put the new one on a line above it, and keep both until the rekey is done."
+        )
+        return
     typer.echo(
         escaped(
             f"Rewrote {outcome.rewritten:,} rows. The database now needs only the first key in {encryption_key_file}."

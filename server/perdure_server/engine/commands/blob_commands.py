@@ -25,8 +25,7 @@ class Begin(Command[str]):
 
     def decide(self, txn: Transaction) -> None:
         connection, now, upload = txn.connection, txn.ctx.now, self._upload
-        if txn.shared:
-            check_store(blobs.store_in_use(connection), upload.store_id)
+        check_store(blobs.store_in_use(connection), upload.store_id)
 
         rows = blobs.lock(connection, [(self.app, upload.digest)])
         blob_references.hold(connection, self.app, self._holder, upload.digest, now + self._hold_seconds)
@@ -110,7 +109,7 @@ def no_such_upload() -> NotFound:
 def check_store(wanted_id: str | None, own_id: str) -> None:
     if wanted_id not in (None, own_id):
         raise Conflict(
-            "this server's blob store is not the one that has the database's blobs; give every server the same "
-            f"--blobs, which all of them can reach. If that store is lost, write {wanted_id} into the new one's "
-            f"{ID_OBJECT!r}, and restart"
+            "this server's blob store is not the one that has the database's blobs; start every server with the same "
+            f"--blobs as before, which all of them can reach. Only if that store is lost for good, write {wanted_id} "
+            f"into the new one's file {ID_OBJECT!r}, and restart"
         )

@@ -17,7 +17,7 @@ from perdure._shared import blob_format
 from perdure._shared.errors import Conflict, InvalidRequest
 from perdure_server.store import schema, tables
 from perdure_server.store.backends import sqlite, urls
-from perdure_server.store.blobs.blob_store import BlobStore, default_folder, open_store, part_name
+from perdure_server.store.blobs.blob_store import BlobStore, open_store, part_name
 from perdure_server.store.blobs.folder import sync_folder
 from perdure_server.store.errors import CannotOpen
 from perdure_server.store.queries.blobs import READY
@@ -62,14 +62,9 @@ def restore(source: Path, url: str, blobs: str | None = None) -> list[ActiveKey]
     store = open_store(blobs, target)
     assert store is not None
     with sqlite.locked(target):
-        # SQLite would replay a write-ahead log that the old database left behind into the restored file. And the
-        # restored database would delete blobs that the old one needs.
-        for leftover in (
-            Path(f"{target}-wal"),
-            *([] if blobs or target.exists() else [default_folder(target)]),
-        ):
-            if leftover.exists():
-                raise Conflict(f"{leftover} exists; move it away, with the database that it belongs to")
+        # SQLite would replay a write-ahead log that the old database left behind into the restored file.
+        if (log := Path(f"{target}-wal")).exists():
+            raise Conflict(f"{log} exists; move it away, with the database that it belongs to")
         # A source with a write-ahead log beside it may be in use, and is incomplete without that log.
         is_immutable = not Path(f"{source.resolve()}-wal").exists()
         _copy(source, target, partial(_unpack_blobs, store=store), immutable=is_immutable)
@@ -82,8 +77,11 @@ def _backup_marker(database: Path) -> Path:
 
 
 def _pack_blobs(copy: sqlite3.Connection, store: BlobStore) -> list[str]:
-    query = f"SELECT id, digest, size, store_id FROM {tables.blobs.name} WHERE status = ?"
-    if not (found := copy.execute(query, [READY]).fetchall() if _has_table(copy, tables.blobs.name) else []):
+    if not _has_table(copy, tables.blobs.name):
+        return []
+    with copy:
+        copy.execute(f"DELETE FROM {tables.blobs.name} WHERE status != ?", [READY])
+    if not (found := copy.execute(f"SELECT id, digest, size, store_id FROM {tables.blobs.name}").fetchall()):
         return []
     if store.stored_id() not in {store_id for *_, store_id in found}:
         raise Conflict(
@@ -106,7 +104,12 @@ def _pack_blobs(copy: sqlite3.Connection, store: BlobStore) -> list[str]:
 def _unpack_blobs(copy: sqlite3.Connection, store: BlobStore) -> None:
     if not _has_table(copy, _PARTS):
         return
-    store_id, blob_ids = store.id, set()
+    if store.stored_id():
+        raise Conflict(
+            f"{store.name} has the blobs of another database, which the restored one would go on to delete; move that "
+            "store away, or give an empty one with --blobs"
+        )
+    blob_ids = set()
     for blob_id, number, data in copy.execute(f"SELECT * FROM {_PARTS}"):
         if not (str(blob_id).isalnum() and isinstance(number, int)):
             raise CannotOpen("the backup's blobs are damaged")
@@ -115,9 +118,10 @@ def _unpack_blobs(copy: sqlite3.Connection, store: BlobStore) -> None:
     for blob_id in blob_ids:
         store.sync(blob_id)
 
-    with copy:
-        copy.execute(f"UPDATE {tables.blobs.name} SET store_id = ?", [store_id])
     copy.executescript(f"PRAGMA secure_delete=OFF; DROP TABLE {_PARTS}; VACUUM")
+    # The store gets its id last, so that an interrupted restore can be repeated.
+    with copy:
+        copy.execute(f"UPDATE {tables.blobs.name} SET store_id = ?", [store.id])
 
 
 def _has_table(connection: sqlite3.Connection, name: str) -> bool:

@@ -116,7 +116,9 @@ def open_store(location: str | None, database_file: Path | None) -> BlobStore | 
 
     scheme, has_scheme, rest = location.partition("://")
     if not has_scheme or scheme == "file":
-        return BlobStore(Folder(Path(rest or location).expanduser()))
+        if (folder := Path(rest or location).expanduser()).exists() and not folder.is_dir():
+            raise InvalidRequest(f"--blobs names {folder}, which is not a folder")
+        return BlobStore(Folder(folder))
     if scheme != "s3" or not rest.strip("/") or any(each in rest for each in "@?:"):
         raise InvalidRequest(
             "--blobs takes a folder or s3://BUCKET/PREFIX; give the endpoint and the credentials in AWS_ENDPOINT_URL, "

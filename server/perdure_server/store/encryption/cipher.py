@@ -147,7 +147,7 @@ class Cipher:
             raise Unavailable("the database is encrypted; give its key with --encryption-key-file")
         if (key := self._key_file.find(key_id)) is None:
             raise Unavailable(
-                f"the database is encrypted with a key that {self._key_file.path} does not have (its id is {key_id})"
+                f"the database is encrypted with a key that {self._key_file.path} does not have"
             )
         return key
 

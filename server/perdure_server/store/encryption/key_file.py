@@ -8,6 +8,7 @@ from pathlib import Path
 from perdure._shared.errors import InvalidRequest
 
 _KEY = re.compile(r"(?P<hex>[0-9a-fA-F]{64})|[0-9a-zA-Z+/_-]{43}=?")
+_KEY_AS_PATH = re.compile(r"[0-9a-fA-F]{64}|[0-9a-zA-Z+/_-]{40,43}=|[0-9a-zA-Z_-]{43}")
 _HOW_TO_MAKE = "`openssl rand -base64 32` makes one"
 _LONGEST_FILE = 64 * 1024
 
@@ -16,6 +17,11 @@ class KeyFile:
     """The keys of a file, by id. The file is read again when a key is missing, so adding one needs no restart."""
 
     def __init__(self, path: Path) -> None:
+        # A key in base64 may have slashes, of which `Path` drops any that come together or last.
+        if _KEY_AS_PATH.fullmatch(str(path)) and not path.exists():
+            raise InvalidRequest(
+                "the encryption key file was given as a key; put the key in a file, and give its path"
+            )
         self.path = path.absolute()
         self._keys = self._read()
         self.first_id = next(iter(self._keys))

@@ -39,6 +39,7 @@ class Outcome:
     rewritten: int = 0
     # A message for each row that could not be decrypted, and was left as it is.
     damaged: list[str] = field(default_factory=list)
+    has_changed_key: bool = False
     was_unencrypted: bool = False
     is_postgresql: bool = False
 
@@ -68,6 +69,7 @@ class _Rekey:
             self._set_key_ids(list(dict.fromkeys([new_id, *self._key_ids])))
 
         if len(self._key_ids) > 1:
+            self._outcome.has_changed_key = True
             self._outcome.was_unencrypted = tables.UNENCRYPTED in self._key_ids
             for table in state.ENCRYPTED_TABLES:
                 self._rewrite(table)
