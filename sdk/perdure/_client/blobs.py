@@ -35,9 +35,7 @@ class _BlobCalls(SubClient):
             raise InvalidRequest(
                 f"keep must be more than 0 and at most 30 days, not {keep_seconds:g} seconds"
             )
-        yield Upload(
-            blob._source or Source(blob.digest, blob.size, blob._part_reader(), is_copy=False), keep_seconds
-        )
+        yield Upload(blob._source or Source(blob.digest, blob.size, blob._part_reader()), keep_seconds)
         return Blob(digest=blob.digest, size=blob.size)
 
 

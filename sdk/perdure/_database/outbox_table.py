@@ -73,23 +73,22 @@ class OutboxTable:
             )
             connection.execute(sa.insert(relays).values(outbox=self.name, owner=owner, seen_at=now))
         with connection.begin():
-            return (
-                connection.scalar(sa.select(relay.owner).where(of_outbox, relay.owner != owner).limit(1))
-                is None
-            )
+            return self._owner_count(connection) == 1
 
     def withdraw(self, connection: sa.Connection, owner: str) -> None:
         with connection.begin():
             connection.execute(sa.delete(relays).filter_by(outbox=self.name, owner=owner))
 
     def claim(self, connection: sa.Connection) -> Claim | None:
-        """Claim the first waiting rows, unless there are none, or another relay has claimed any of them.
+        """Claim the first waiting rows, unless another relay has claimed any of them, or another owner relays too.
 
         Every relay begins at the first row, so the rows keep their order even if a claim expires too early.
         """
         first = sa.select(_column.id, _column.request_bytes, _column.claimed_until).where(self._is_waiting)
         with connection.begin():
             rows = connection.execute(first.order_by(_column.id).limit(_ROWS_PER_CLAIM)).all()
+            if rows and self._owner_count(connection) > 1:
+                return None
 
         # A claim that ends later than the latest was made by a worker whose clock is wrong.
         now = time.time()
@@ -140,6 +139,9 @@ class OutboxTable:
 
     def discard(self, connection: sa.Connection, ids: Collection[int]) -> None:
         self._change_refused(connection, sa.delete(outbox), ids)
+
+    def _owner_count(self, connection: sa.Connection) -> int:
+        return connection.scalar(sa.select(sa.func.count()).where(relays.c.outbox == self.name)) or 0
 
     def _change_refused(
         self, connection: sa.Connection, change: sa.Update | sa.Delete, ids: Collection[int]

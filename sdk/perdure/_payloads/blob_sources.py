@@ -8,32 +8,46 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from perdure._shared import blob_format, limits, validation
 from perdure._shared.errors import InvalidRequest
 from perdure._shared.truncation import quoted
 
 _PART = limits.BLOB_PART_BYTES
+_MOST_TRIED = 32
 
 
 class Source:
     """Reads the parts of one blob. It lives for as long as a `Blob`, a `Stage` or a `Pipeline` needs it."""
 
-    def __init__(self, digest: str, size: int, read_part: Callable[[int], bytes], *, is_copy: bool) -> None:
+    def __init__(self, digest: str, size: int, read_part: Callable[[int], bytes]) -> None:
         self.digest, self.size, self.read_part = digest, size, read_part
-        # Whether the content has been copied, so that nothing can change it.
-        self.is_copy = is_copy
+        # The live sources with this content, this one among them.
+        self.alike: WeakSet[Source] | None = None
 
 
-_by_digest: WeakValueDictionary[str, Source] = WeakValueDictionary()
+_by_digest: WeakValueDictionary[str, WeakSet[Source]] = WeakValueDictionary()
 _lock = threading.Lock()
 
 
 def find(digest: str) -> Source | None:
-    return _by_digest.get(digest)
+    """Return a source for a digest. A request does not say which of several equal files it meant, so any will do."""
+    with _lock:
+        if not (alike := list(islice(_by_digest.get(digest, ()), _MOST_TRIED))):
+            return None
+
+    def read_part(index: int) -> bytes:
+        for each in alike[1:]:
+            with suppress(InvalidRequest):
+                return each.read_part(index)
+        return alike[0].read_part(index)
+
+    return Source(digest, alike[0].size, read_part)
 
 
 def named_in(message: Any) -> list[Source]:
@@ -46,19 +60,15 @@ def named_in(message: Any) -> list[Source]:
 def of(content: Any) -> Source:
     made = _read(content)
     with _lock:
-        known = _by_digest.setdefault(made.digest, made)
-        # A copy is the safest source, and after that the file that was read last.
-        if not known.is_copy:
-            known.read_part, known.is_copy = made.read_part, made.is_copy
-    return known
+        made.alike = _by_digest.setdefault(made.digest, WeakSet())
+        made.alike.add(made)
+    return made
 
 
 def _read(content: Any) -> Source:
     if isinstance(content, bytes | bytearray | memoryview):
         data = bytes(content)
-        return Source(
-            *_measure(io.BytesIO(data)), lambda index: data[index * _PART : (index + 1) * _PART], is_copy=True
-        )
+        return Source(*_measure(io.BytesIO(data)), lambda index: data[index * _PART : (index + 1) * _PART])
     if isinstance(content, str) and not os.path.exists(content):
         raise FileNotFoundError(
             f"Blob.of takes a string as a path, and there is no file {quoted(content)}; for text, pass text.encode()"
@@ -93,7 +103,7 @@ def _of_file(path: Path, file: IO[bytes]) -> Source:
             raise InvalidRequest(f"the file {path} has been cut short or altered since Blob.of read it")
         return data
 
-    return Source(digest, size, read_part, is_copy=False)
+    return Source(digest, size, read_part)
 
 
 def _copy_of(file: IO[bytes]) -> Source:
@@ -106,7 +116,7 @@ def _copy_of(file: IO[bytes]) -> Source:
             return copy.read(_PART)
 
     weakref.finalize(read_part, copy.close)
-    return Source(*_measure(file, copy.write), read_part, is_copy=True)
+    return Source(*_measure(file, copy.write), read_part)
 
 
 def _measure(file: IO[bytes], on_read: Callable[[bytes], object] = len) -> tuple[str, int]:

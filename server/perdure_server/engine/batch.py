@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from perdure._shared.errors import DataLoss, PerdureError, Unavailable
+from perdure._shared.errors import PerdureError, Unavailable
 from perdure_server.engine.command_queue import PARTS_PER_BATCH
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.parts import Outcome, Part
@@ -88,9 +88,8 @@ def _decide(txn: Transaction, command: Command[Any], part: Part) -> Outcome:
     part.fairness_key = command.fairness_key
     if part.refusal is not None:
         raise part.refusal
-    if txn.loader.damaged and not part.can_be_skipped():
-        for run_id in txn.loader.damaged.keys() & part.run_ids:
-            raise DataLoss(txn.loader.damaged[run_id])
+    for run_id in txn.loader.damaged.keys() & part.run_ids if txn.loader.damaged else ():
+        part.meet_damage(txn, run_id)
     return txn.decide(part)
 
 

@@ -2,10 +2,11 @@
 
 The queries for due timers and for queued stages return the earliest rows. If the run at the front could not be
 processed, they would return it again and again, and delay every run behind it. So such a run is excluded from those
-queries for a few seconds at most. Commands that name the run are not affected.
+queries for a few seconds, or for longer if it is damaged. Commands that name the run are not affected.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from math import inf
@@ -16,6 +17,7 @@ from perdure_server.engine.sweep_timer import SweepTimer
 log = logging.getLogger("perdure.server")
 
 _MIN_QUARANTINE_SECONDS, _MAX_QUARANTINE_SECONDS = 1, 10
+_MAX_DAMAGED_SECONDS = 300
 _BUSY_SECONDS = 0.25
 # Each excluded id is a parameter of the queries, so their number is limited.
 _MAX_IN_QUERY = 500
@@ -29,6 +31,7 @@ class ExcludedRuns:
         # engine then calls `expire`.
         self._until: dict[str, float] = {}
         self._logged_damage: set[str] = set()
+        self._tries: Counter[str] = Counter()
 
     def run_ids(self) -> Iterator[str]:
         return islice(self._until, _MAX_IN_QUERY)
@@ -46,15 +49,20 @@ class ExcludedRuns:
         self._add({run_id: now + self._random.uniform(*seconds) for run_id in sorted(run_ids)})
 
     def add_damaged(self, damage: Mapping[str, str], now: float) -> None:
-        """Quarantine runs that need a row which can't be decrypted. They are tried again, since it may be repaired."""
+        """Quarantine runs that need a row which can't be decrypted. Each is tried again, less and less often."""
         for message in set(damage.values()) - self._logged_damage:
             log.error("%s", message)
             self._logged_damage.add(message)
-        self.quarantine(damage, now)
+        for run_id in sorted(damage):
+            self._tries[run_id] += 1
+            seconds = min(
+                _MAX_QUARANTINE_SECONDS * 2 ** min(self._tries[run_id] - 1, 10), _MAX_DAMAGED_SECONDS
+            )
+            self._add({run_id: now + self._random.uniform(seconds / 2, seconds)})
 
     def expire(self, now: float) -> None:
         """End the exclusions whose time is up, and those that lie too far ahead because the clock went back."""
-        latest = now + _MAX_QUARANTINE_SECONDS
+        latest = now + (_MAX_DAMAGED_SECONDS if self._tries else _MAX_QUARANTINE_SECONDS)
         self._until = {run_id: until for run_id, until in self._until.items() if now < until <= latest}
         self._sweep.request(min(self._until.values(), default=inf))
 

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence, Sized
 from enum import IntEnum, auto
 from typing import TYPE_CHECKING
 
-from perdure._shared.errors import PerdureError
+from perdure._shared.errors import DataLoss, PerdureError
 from perdure_server.core.costs import STAGE_COST
 from perdure_server.core.model.admission import AdmissionQueue
 
@@ -77,6 +77,11 @@ class Part:
 
         This method and `cost` may also raise `NotYet`, which blocks the part.
         """
+
+    def meet_damage(self, txn: Transaction, run_id: str) -> None:
+        """Refuse the part, since one of its runs can't be decrypted. A part that can do without the run may return."""
+        if not self.can_be_skipped():
+            raise DataLoss(txn.loader.damaged[run_id])
 
     def can_be_skipped(self) -> bool:
         """Whether the part may count as done, without being decided, when its run is locked."""

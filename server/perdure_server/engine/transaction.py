@@ -43,6 +43,7 @@ from perdure_server.store.queries import (
     live_workers,
     masks,
     payload_reads,
+    purging,
     receipt_reads,
     run_reads,
     schedules,
@@ -91,6 +92,9 @@ class Transaction:
         self.open_runs_seen: dict[ScheduleKey, set[str]] = {}
         # The receipts that this transaction will insert.
         self.receipts: list[Receipt] = []
+
+        # The blobs that this transaction's requests refer to. A large operation checks them again before its commit.
+        self.required_blobs: list[tuple[str, Collection[str]]] = []
 
         # The parts that this transaction has decided.
         self.decided: list[Part] = []
@@ -253,9 +257,21 @@ class Transaction:
         self._receipts[receipt.app, receipt.request_id] = receipt
         self.receipts.append(receipt)
 
+    def delete_if_damaged(self, app: str, run_id: str) -> bool:
+        """Delete an ended run that could not be loaded because its row is damaged. Return whether it was such a run."""
+        is_deleted = run_id in self.loader.damaged and purging.damaged_run(
+            self.connection, app, run_id, self.ctx.now
+        )
+        if is_deleted:
+            del self.loader.damaged[run_id]
+            self.loader.locked.discard(run_id)
+            self.has_marked_cleanups = True
+        return is_deleted
+
     def require_blobs(self, app: str, digests: Collection[str]) -> None:
         """Raise `NotFound` unless these blobs are stored, and keep them from being deleted before the commit."""
         if digests:
+            self.required_blobs.append((app, digests))
             blobs.require(self.connection, app, digests, self.loader.lock and "FOR SHARE")
 
     def payloads(self, keys: Collection[PayloadKey]) -> dict[PayloadKey, str]:

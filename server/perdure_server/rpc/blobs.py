@@ -9,6 +9,7 @@ import hashlib
 import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -66,7 +67,10 @@ class Blobs:
                 f"size can't be negative, and hold_seconds must be from 0 to {limits.BLOB_HOLD_SECONDS}"
             )
 
-        store, found = self.store, await self._ready(caller, digest)
+        store, found = self.store, None
+        # If the stored copy's row is damaged, the upload replaces it.
+        with suppress(DataLoss):
+            found = await self._ready(caller, digest)
         if found is not None and found.size != size:
             raise InvalidRequest(f"blob {digest} has {found.size} bytes, not {size}")
         store_id = await self._in_store(self._reads, caller, lambda: store.id)

@@ -127,9 +127,11 @@ def select(
     return decrypted(connection, table, _select(connection, table, keys, by, lock, only, columns), columns)
 
 
-def select_stored(connection: Connection, table: Table, keys: Sequence[Row], lock: str = "") -> list[Row]:
+def select_stored(
+    connection: Connection, table: Table, keys: Sequence[Row], lock: str = "", *, by: tuple[str, ...] = ()
+) -> list[Row]:
     """Like `select`, but return the rows as they are stored, so that the caller can decrypt them one by one."""
-    return _select(connection, table, keys, (), lock, "", ()) if keys else []
+    return _select(connection, table, keys, by, lock, "", ()) if keys else []
 
 
 def decrypted(

@@ -26,7 +26,12 @@ def test_ended_runs_go_after_the_retention_with_all_that_they_stored_and_open_on
             cluster.client.get_run(ended[0].id)
 
         left = {name: execute(db, f"SELECT count(*) FROM {name}")[0][0] for name in tables.metadata.tables}
-        del left["perdure_receipts"], left["perdure_rosters"], left["perdure_signing_key"]
+        del (
+            left["perdure_receipts"],
+            left["perdure_rosters"],
+            left["perdure_signing_key"],
+            left["perdure_encryption"],
+        )
         assert {name: count for name, count in left.items() if count} == {
             "perdure_runs": 1,
             "perdure_stages": 1,

@@ -131,7 +131,9 @@ def test_delete_removes_all_of_an_ended_run_and_frees_its_key(timed, db):
             call()
 
     with_rows = {name for name in tables.metadata.tables if execute(db, f"SELECT 1 FROM {name}")}
-    assert with_rows - {"perdure_rosters", "perdure_signing_key"} == {"perdure_receipts"}
+    assert with_rows - {"perdure_rosters", "perdure_signing_key", "perdure_encryption"} == {
+        "perdure_receipts"
+    }
     assert not start().existed
 
 

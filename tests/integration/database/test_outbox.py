@@ -254,7 +254,7 @@ def test_two_applications_never_take_each_others_rows(shop, tmp_path, caplog):
 
     with embedded(ours, f"sqlite:///{tmp_path}/ours.db") as client:
         with embedded(theirs, f"sqlite:///{tmp_path}/theirs.db") as other:
-            wait_until(lambda: caplog.text.count("another application or server relay it too") == 2)
+            wait_until(lambda: caplog.text.count("another application or server relay it too"))
             with shop.engine.begin() as db:
                 key = outbox.start(db, fulfil, Order(1))
             assert other.runs() == []

@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from lib.processes import wait_until
-from perdure import App, Blob, Conflict, Context, NotFound, Pipeline, Retry, Stage, workflow
+from perdure import App, Blob, Conflict, Context, Debounce, NotFound, Pipeline, Retry, Stage, workflow
 from perdure.testing import Environment
 from tests.support.blobs import MIB, content, stored_blobs, wait_for_blobs
 from tests.support.cluster import execute, perdure
@@ -140,6 +140,15 @@ def test_a_started_run_outlives_the_run_that_gave_it_a_blob(cluster, store):
     parent.delete()
     sweep(cluster, store)
     assert len(stored_blobs(store)) == 1
+
+
+def test_a_run_keeps_the_blobs_with_which_its_successor_would_start(cluster, store):
+    options = {"key": "k", "debounce": Debounce(3600)}
+    cluster.client.start("unserved", Blob.of(b"first"), **options)
+    cluster.client.start("unserved", Blob.of(b"for the successor"), key="k", signal=("go", None))
+    cluster.client.start("unserved", Blob.of(b"last"), **options)
+    sweep(cluster, store)
+    assert cluster.client.blobs.get(Blob.of(b"for the successor").digest).read() == b"for the successor"
 
 
 def test_a_schedule_keeps_the_blobs_of_its_present_pipeline(cluster, store):

@@ -125,6 +125,14 @@ def test_bytes_in_place_of_a_blob_are_refused_with_advice(client):
         client.start("reverse", "some bytes").result(60)
 
 
+def test_a_blob_does_not_depend_on_another_file_with_the_same_content(client, tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_bytes(b"twins")
+    kept, other = Blob.of(tmp_path / "a"), Blob.of(tmp_path / "b")
+    (tmp_path / "b").unlink()
+    assert (kept.read(), client.start(measure, kept).result(60), kept) == (b"twins", 5, other)
+
+
 def test_slips_are_named(client):
     stored = client.blobs.put(Blob.of(b"abc"))
     assert client.blobs.put(Blob.of(stored), keep=60).read() == b"abc"

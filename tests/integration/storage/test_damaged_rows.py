@@ -100,13 +100,30 @@ def test_altered_rows_of_ended_runs_are_errors_and_can_be_deleted_or_rekeyed(ser
     cluster.server.kill()
     key_file.write_text(new_key_file("newer").read_text() + key_file.read_text())
     rekeyed = perdure("db", "rekey", "--db", db, KEY, key_file)
-    assert (rekeyed.returncode, "1 rows were damaged" in rekeyed.stderr, plain.id in rekeyed.stderr) == (
+    assert (rekeyed.returncode, "keep the old key" in rekeyed.stderr, plain.id in rekeyed.stderr) == (
         1,
         True,
         True,
     )
+
+    execute(db, f"UPDATE perdure_runs SET state = 'garbage' WHERE id = '{plain.id}'")
     cluster.server.start()
+    plain.delete()
+    wait_until(lambda: not execute(db, "SELECT 1 FROM perdure_cleanups"))
+    assert [each.id for each in cluster.client.runs(labels={"of": "test"})] == [donor.id]
+    assert perdure("db", "rekey", "--db", db, KEY, key_file).returncode == 0
     assert donor.result() == "vvvvv"
+
+
+def test_retention_deletes_a_run_whose_own_row_is_damaged(serve, db, new_key_file):
+    cluster = serve(KEY, new_key_file())
+    cluster.serve(app)
+    start(cluster.client, "v").wait(60)
+    cluster.server.kill()
+    execute(db, "UPDATE perdure_runs SET state = 'garbage'")
+    cluster.server._flags += ("--retention", "0.1")
+    cluster.server.start()
+    wait_until(lambda: not execute(db, "SELECT 1 FROM perdure_stages UNION SELECT 1 FROM perdure_labels"))
 
 
 def test_a_damaged_schedule_fails_only_its_own_ticks(serve, db, new_key_file):

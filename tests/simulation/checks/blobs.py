@@ -44,7 +44,12 @@ def check(connection, tally):
         keys += [(*stage, Payload.INPUT.value), (*stage, Payload.OUTPUT.value)]
     stored = payload_reads.payloads(connection, [key for key in keys if key[0] in owners])
     for key, text in stored.items():
-        require((*key, _digest(text)) in references, "a payload's blob could be deleted:", key)
+        # A definition is no JSON, so the pretence does not cover it.
+        require(
+            key[2] == Payload.DEFINITION or (*key, _digest(text)) in references,
+            "a payload's blob could be deleted:",
+            key,
+        )
     tally["payloads whose blobs are kept"] += len(stored)
 
     being_deleted = set(connection.scalars(sa.select(tables.cleanups.c.run_id)))

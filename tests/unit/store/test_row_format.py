@@ -31,7 +31,7 @@ RUN_INDEXES = {each.name for each in fields(Run) if each.default_factory is not 
 NOT_STORED = {
     Stage: STAGE_CACHES,
     Workflow: WORKFLOW_CACHES,
-    Run: {*RUN_INDEXES, "stored_status", "stored_labels", "suffixes_known_to"},
+    Run: {*RUN_INDEXES, "stored_status", "stored_labels", "suffixes_known_to", "damage"},
 }
 
 

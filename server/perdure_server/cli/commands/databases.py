@@ -89,6 +89,12 @@ def rekey(db: Db = DEFAULT_DB, encryption_key_file: EncryptionKeyFile = None) ->
     if encryption_key_file is None:
         raise InvalidRequest("give the key with --encryption-key-file")
     outcome = rekey.rekey(db, KeyFile(encryption_key_file), show_progress)
+    if outcome.damaged:
+        raise ErrorWithDetails(
+            "the rekey is not finished, so keep the old key. Put these damaged rows back from a backup, or "
+            f"delete their runs, and run it again ({len(outcome.damaged):,} in all):",
+            outcome.damaged[:20],
+        )
     if not outcome.has_changed_key:
         typer.echo(
             escaped(f"Nothing was changed: the database already has the first key in {encryption_key_file}.")
@@ -106,10 +112,6 @@ def rekey(db: Db = DEFAULT_DB, encryption_key_file: EncryptionKeyFile = None) ->
         others = ", PostgreSQL's write-ahead log and the unused space in its files" * outcome.is_postgresql
         typer.echo(
             f"Earlier backups{others} still have unencrypted data. The manual's page on encryption says more."
-        )
-    if outcome.damaged:
-        raise ErrorWithDetails(
-            f"{len(outcome.damaged):,} rows were damaged, and are as they were:", outcome.damaged[:20]
         )
 
 

@@ -18,7 +18,11 @@ def store(run: Run, position: int, pipeline: Pipeline, ctx: DecisionContext) -> 
 
 
 def read(run: Run, position: int, stored: CoordinationStore) -> Pipeline:
-    return Pipeline.FromString(b64decode(stored.payload((run.id, position, Payload.DEFINITION.value))[1:-1]))
+    return Pipeline.FromString(serialized(stored.payload((run.id, position, Payload.DEFINITION.value))))
+
+
+def serialized(payload: str) -> bytes:
+    return b64decode(payload[1:-1])
 
 
 def start_cost(pipeline: Pipeline) -> int:

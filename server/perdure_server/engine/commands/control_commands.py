@@ -163,6 +163,15 @@ class Extend(RunMutation[wire.ExtendRunResponse]):
 class Delete(RunMutation[wire.DeleteRunResponse]):
     reply_type = wire.DeleteRunResponse
 
+    # The transaction that has deleted the run without loading it.
+    _deleted_in: Transaction | None = None
+
+    def meet_damage(self, txn: Transaction, run_id: str) -> None:
+        if not txn.delete_if_damaged(self.app, run_id):
+            super().meet_damage(txn, run_id)
+        self._deleted_in = txn
+
     def apply(self, txn: Transaction) -> None:
-        admission.require_followed_up(run := self.run_unless_stale(txn))
-        control.delete(run, txn.ctx)
+        if self._deleted_in is not txn:
+            admission.require_followed_up(run := self.run_unless_stale(txn))
+            control.delete(run, txn.ctx)

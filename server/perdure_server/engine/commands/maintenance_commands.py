@@ -9,7 +9,7 @@ from perdure_server.core.runs import control
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store.encryption import state
-from perdure_server.store.queries import keys, live_workers, operations, purging
+from perdure_server.store.queries import keys, live_workers, operations, purging, run_reads
 from perdure_server.store.queries.live_workers import LiveWorker
 
 _RECEIPTS_KEPT_SECONDS = 7 * 86400
@@ -52,7 +52,8 @@ def _purge_runs(txn: Transaction, before: float) -> int:
     ]
     txn.loader.load(old, skip_locked=True)
 
-    count = 0
+    damaged = run_reads.runs(txn.connection, txn.loader.damaged.keys() & old)
+    count = sum(txn.delete_if_damaged(run.app, run.id) for run in damaged)
     for run in filter(None, map(txn.runs.get, old)):
         is_old = run.ended_at is not None and run.ended_at < before
         if is_old and run.follow_up_at is None and not concurrency_slots.has_any(run, txn.ctx):

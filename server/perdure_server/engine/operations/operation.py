@@ -192,6 +192,8 @@ class Operation:
         new_runs = (run for run in decided.runs.values() if run.id not in prepared.run_versions)
         new_keys = [(run.app, run.idempotency_key) for run in new_runs if run.idempotency_key]
         new_keys += [(app, key) for _, key, app, _ in decided.joined_starts]
+        for app, digests in decided.required_blobs if prepared.refusal is None else ():
+            txn.require_blobs(app, digests)
         return (
             not (decided.locked or prepared.is_blocked)
             and all(

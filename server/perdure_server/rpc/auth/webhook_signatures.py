@@ -1,6 +1,5 @@
 """Verifies the signatures that providers put on webhook requests. Each scheme is an HMAC-SHA256 of the raw body."""
 
-import hashlib
 import hmac
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping
@@ -79,7 +78,11 @@ def delivery_id(webhook: wire.Webhook, headers: Headers, raw: bytes, body: Any) 
             found = fields.get("event_id")
         case _:
             found = headers.get(webhook.id_header or "X-Delivery-Id")
-    return found if found and isinstance(found, str) else f"sha256:{hashlib.sha256(raw).hexdigest()}"
+    if found and isinstance(found, str):
+        return found
+    # A run's idempotency key derives from this and is not encrypted, so a plain digest would let a body be guessed.
+    own_key = hmac.digest(b"delivery id", key_of(webhook), "sha256")
+    return f"sha256:{hmac.digest(own_key, raw, 'sha256').hex()}"
 
 
 def _header(headers: Headers, name: str) -> str:

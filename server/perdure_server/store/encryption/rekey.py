@@ -74,7 +74,9 @@ class _Rekey:
             for table in state.ENCRYPTED_TABLES:
                 self._rewrite(table)
             self._database.vacuum()
-            self._set_key_ids([new_id])
+            # A damaged row may yet be put back from a backup, and would then need its old key.
+            if not self._outcome.damaged:
+                self._set_key_ids([new_id])
         return self._outcome
 
     def _check_servers_have(self, key_id: str) -> None:

@@ -9,16 +9,17 @@ Nothing deletes a reference directly. It is made to expire instead, and `collect
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from perdure._shared import blob_format
 from perdure_server.core.changes import Changes
+from perdure_server.core.coordination import definitions
 from perdure_server.core.payloads import Payload, PayloadKey
 from perdure_server.store import bulk, tables
 from perdure_server.store.queries import blobs, operations, writes
-from perdure_server.store.row_format import Row
 
 _NO_POSITION = -1
 # The kinds of the references that have no position.
@@ -31,31 +32,39 @@ _ANYTHING_DUE = sa.select(
 )
 
 
+class _Reference(NamedTuple):
+    """A row, without its expiry."""
+
+    payload: PayloadKey
+    app: str
+    digest: str
+
+
 def of_changes(connection: Connection, changes: Changes) -> bulk.Write:
     """Return the write that adds the references in a transaction's payloads, and ends those in the replaced ones."""
-    current = dict.fromkeys(_references(changes, chain(changes.payloads.items(), _texts_of_runs(changes))))
+    written = _references(changes, chain(changes.payloads.items(), _texts_of_runs(changes)))
     # Only an entity and a workflow that continues as new go on for ever. Any other run keeps its references.
+    if not (changes.dropped_stages or changes.entities):
+        return _write(dict.fromkeys(written))
+
     trimmed = {run_id for run_id, _ in changes.dropped_stages}
     dropped = set(writes.dropped_payloads(changes)) if trimmed else set()
-    replaced = [
-        key
-        for key in (changes.payloads if trimmed or changes.entities else ())
-        if key[0] in trimmed or (key[2] == Payload.STATE and key[0] not in changes.runs)
-    ]
-    stored = bulk.select(connection, tables.blob_references, [*{key[:2] for key in (*dropped, *replaced)}])
-
-    gone = dropped.union(replaced)
-    ended = [row[:-1] for row in stored if row[:3] in gone and row[:-1] not in current]
-    kept = [row for row in current if row[:3] not in dropped]
-    return bulk.upsert(
-        tables.blob_references, [*((*row, 0) for row in ended), *((*row, None) for row in kept)]
+    gone = dropped | {
+        (owner_id, position, kind)
+        for owner_id, position, kind in changes.payloads
+        if owner_id in trimmed or (kind == Payload.STATE and owner_id not in changes.runs)
+    }
+    rows = bulk.select(connection, tables.blob_references, list({key[:2] for key in gone}))
+    stored = (
+        _Reference((owner_id, position, kind), app, digest)
+        for owner_id, position, kind, app, digest, _ in rows
     )
+    ended: dict[_Reference, float | None] = {each: 0 for each in stored if each.payload in gone}
+    return _write(ended | {each: None for each in written if each.payload not in dropped})
 
 
 def of_copies(changes: Changes, payloads: Mapping[PayloadKey, str]) -> bulk.Write:
-    return bulk.upsert(
-        tables.blob_references, [(*row, None) for row in _references(changes, payloads.items())]
-    )
+    return _write(dict.fromkeys(_references(changes, payloads.items())))
 
 
 def of_schedule(connection: Connection, app: str, name: str, pipeline: bytes) -> bulk.Write:
@@ -86,18 +95,18 @@ def is_anything_due(connection: Connection, now: float) -> bool:
 
 def collect(connection: Connection, now: float) -> int:
     """Delete some expired references, and mark for deletion the blobs that have no other. Return how many expired."""
-    if operations.committed(connection):
-        # The operation's pieces may still add references.
-        return 0
-
     query = (
         sa.select(*tables.blob_references.primary_key).where(_column.expires_at <= now).limit(_ROWS_AT_ONCE)
     )
     expired = [tuple(row) for row in connection.execute(query.with_for_update(skip_locked=True))]
-    bulk.write(connection, bulk.delete(tables.blob_references, expired))
 
     # Whoever adds the first reference to a blob locks its row, so the rows are locked before references are sought.
     locked = blobs.lock(connection, {(app, digest) for *_, app, digest in expired})
+    if operations.committed(connection):
+        # The operation's pieces may still add references.
+        return 0
+
+    bulk.write(connection, bulk.delete(tables.blob_references, expired))
     keys = list({(app, digest) for _, app, digest, _ in locked})
     found = bulk.first_rows(connection, tables.blob_references, ("app", "digest"), keys, ("owner_id",))
     referred = {row[:2] for row in found}
@@ -113,10 +122,21 @@ def _texts_of_runs(changes: Changes) -> Iterator[tuple[PayloadKey, str]]:
         yield (chunk.run_id, _NO_POSITION, _OF_RUN), chunk.json
 
 
-def _references(changes: Changes, texts: Iterable[tuple[PayloadKey, str]]) -> Iterator[Row]:
+def _references(changes: Changes, texts: Iterable[tuple[PayloadKey, str]]) -> Iterator[_Reference]:
     for key, text in texts:
-        if blob_format.KEY in text and (app := _app_of(changes, key[0])):
-            yield from ((*key, app, digest) for digest in sorted(blob_format.digests_in_text(text)))
+        if key[2] == Payload.DEFINITION:
+            digests = blob_format.digests_in_request(definitions.serialized(text))
+        elif blob_format.KEY in text:
+            digests = blob_format.digests_in_text(text)
+        else:
+            continue
+        if digests and (app := _app_of(changes, key[0])):
+            yield from (_Reference(key, app, digest) for digest in sorted(digests))
+
+
+def _write(expiries: Mapping[_Reference, float | None]) -> bulk.Write:
+    rows = [(*each.payload, each.app, each.digest, expires_at) for each, expires_at in expiries.items()]
+    return bulk.upsert(tables.blob_references, rows)
 
 
 def _app_of(changes: Changes, owner_id: str) -> str | None:

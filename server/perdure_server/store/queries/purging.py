@@ -25,6 +25,19 @@ def ended_before(connection: Connection, time: float, limit: int) -> list[str]:
     )
 
 
+def damaged_run(connection: Connection, app: str, run_id: str, now: float) -> bool:
+    """Delete a run without decrypting its row, if it has ended and holds no key. Return whether it was deleted."""
+    run, label = tables.runs.c, tables.labels.c
+    is_done = (run.id == run_id, run.app == app, run.ended_at.is_not(None), run.follow_up_at.is_(None))
+    if (status := connection.scalar(sa.select(run.status).where(*is_done))) is None:
+        return False
+    connection.execute(
+        sa.delete(tables.labels).where(label.app == app, label.kind == status, label.owner_id == run_id)
+    )
+    bulk.write(connection, bulk.delete(tables.runs, [(run_id,)]), cleanups.of_deleted_runs([run_id], now))
+    return True
+
+
 def receipts(connection: Connection, before: float) -> int:
     return _delete_some(connection, tables.receipts, tables.receipts.c.created_at < before)
 
@@ -43,16 +56,18 @@ def spent_signals(connection: Connection, before: float, now: float) -> int:
     is_among_latest = ~sa.exists().where(
         later.run_id == signal.run_id, later.number >= signal.number + _SIGNAL_IDS_KEPT
     )
-    query = sa.select(is_among_latest, tables.signals).where(signal.spent_at < before, signal.id.is_not(None))
+    query = sa.select(is_among_latest, signal.run_id, signal.number, signal.call).where(
+        signal.spent_at < before, signal.id.is_not(None)
+    )
     old = connection.execute(query.limit(_ROWS).with_for_update(skip_locked=True, of=tables.signals)).all()
 
-    renewed = (tuple({**row._asdict(), "spent_at": now}.values())[1:] for row in old if row[0])
-    kept = bulk.decrypted(connection, tables.signals, renewed)
+    if kept := [{"run": row.run_id, "signal": row.number} for row in old if row[0]]:
+        this_one = (signal.run_id == sa.bindparam("run"), signal.number == sa.bindparam("signal"))
+        connection.execute(sa.update(tables.signals).where(*this_one).values(spent_at=now), kept)
     forgotten = [(row.run_id, row.number) for row in old if not row[0]]
     answers = [answer_key(row.run_id, row.number) for row in old if row.call and not row[0]]
     bulk.write(
         connection,
-        bulk.upsert(tables.signals, kept),
         bulk.delete(tables.signals, forgotten),
         bulk.delete(tables.payloads, answers),
     )

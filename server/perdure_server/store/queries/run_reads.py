@@ -64,7 +64,9 @@ def earlier_starts(
     by = ("app", "idempotency_key")
     found = {
         (run.app, run.idempotency_key or ""): (run.id, run.fingerprint or "")
-        for run in map(row_format.to_run, bulk.select(connection, tables.runs, list(keys), by=by))
+        for run in (
+            to_run(connection, row) for row in bulk.select_stored(connection, tables.runs, list(keys), by=by)
+        )
     }
     if joined := bulk.select(
         connection, tables.joined_starts, [key for key in keys if key not in found], by=by
