@@ -9,7 +9,7 @@ In an encrypted database, this module encrypts every row that it writes, and dec
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import nan
 from sqlite3 import SQLITE_LIMIT_VARIABLE_NUMBER
 from typing import Any, NamedTuple
@@ -91,7 +91,7 @@ def delete_up_to(table: Table, keys: Sequence[Row]) -> Write:
 def write(connection: Connection, *writes: Write) -> None:
     """Make the writes. No two of them may touch the same row, because PostgreSQL gets them as one statement."""
     together: list[tuple[str, Sequence[Any]]] = []
-    encrypt = cipher.of(connection).encrypt
+    encrypt = partial(cipher.of(connection).encrypt, has_strict_types=connection.dialect.name != "sqlite")
     for each in writes:
         if not each.rows:
             continue

@@ -44,7 +44,7 @@ def test_open_runs_with_swapped_rows_hold_up_no_other(serve, db, new_key_file):
     cluster = serve(KEY, new_key_file())
     victims, donor = [start(cluster.client, "v") for _ in NEEDED_BY_A_TASK], start(cluster.client, "d")
     cluster.server.kill()
-    [[intact]] = execute(db, f"SELECT json FROM perdure_payloads WHERE run_id = '{victims[3].id}'")
+    execute(db, f"CREATE TABLE backup AS SELECT json FROM perdure_payloads WHERE run_id = '{victims[3].id}'")
     for victim, (table, column) in zip(victims, NEEDED_BY_A_TASK, strict=True):
         swap_in(db, table, column, victim, donor)
     cluster.server.start()
@@ -69,7 +69,9 @@ def test_open_runs_with_swapped_rows_hold_up_no_other(serve, db, new_key_file):
     assert "altered or damaged" in web.get(cluster.server, f"/runs/{victims[0].id}").text
     assert "Traceback" not in cluster.server.output
 
-    execute(db, f"UPDATE perdure_payloads SET json = '{intact}' WHERE run_id = '{victims[3].id}'")
+    execute(
+        db, f"UPDATE perdure_payloads SET json = (SELECT json FROM backup) WHERE run_id = '{victims[3].id}'"
+    )
     assert victims[3].result(60) == "vvvvv"
 
 

@@ -190,7 +190,7 @@ def test_a_rekey_that_is_killed_half_way_loses_nothing(serve, db, store, new_key
     cluster.serve(app)
     check = plant(cluster)
     put_first(key_file, newer := new_key_file("newer"))
-    states = "SELECT substr(state, 2, 6) FROM perdure_stages GROUP BY 1"
+    states = "SELECT substr(state, 2, 4) FROM perdure_stages GROUP BY 1"
 
     with Process(*PERDURE, "db", "rekey", "--db", db, KEY, key_file) as rekeying:
         wait_until(lambda: len(execute(db, states)) == 2, "some stages to have each key")

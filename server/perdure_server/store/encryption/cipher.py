@@ -2,7 +2,8 @@
 
 An encrypted value is a header, a random nonce, and the ciphertext with its tag. The header is the byte 0xFF, the id of
 the key, and the number of a period of about an hour. Each period has its own key, derived with HKDF, so that no key
-gets near the number of random nonces that GCM allows. A text column holds the character U+0001 and the value's base64.
+gets near the number of random nonces that GCM allows. SQLite holds these bytes in any column. A text column of
+PostgreSQL holds the character U+0001 and their base64.
 No unencrypted value begins in either way, so a database can have both kinds while it is being encrypted.
 
 The value's table, column and row are its associated data, so it can't be read in any other place. NULL and empty
@@ -68,8 +69,8 @@ class Cipher:
             if key_id != tables.UNENCRYPTED:
                 self._key(key_id)
 
-    def encrypt(self, table: sa.Table, rows: Sequence[Row]) -> Sequence[Row]:
-        """Return whole rows as they are to be stored."""
+    def encrypt(self, table: sa.Table, rows: Sequence[Row], *, has_strict_types: bool) -> Sequence[Row]:
+        """Return whole rows as they are to be stored. With `has_strict_types`, a text column can't hold bytes."""
         if not self.is_on or (layout := _layout(table, ())) is None:
             return rows
 
@@ -77,6 +78,8 @@ class Cipher:
         header = _BINARY_MARK + bytes.fromhex(self.key_ids[0]) + period.to_bytes(3)
         encrypt, (columns, key_of, key_format) = self._aead(header).encrypt, layout
         nonces, end = os.urandom(_NONCE_BYTES * len(rows) * len(columns)), 0
+        # SQLite's driver binds a bytearray much faster than bytes.
+        start = bytearray(header)
 
         encrypted = list(map(list, rows))
         for row in encrypted:
@@ -84,10 +87,9 @@ class Cipher:
             for index, name, is_text in columns:
                 if value := row[index]:
                     nonce = nonces[end : (end := end + _NONCE_BYTES)]
-                    data = header + nonce + encrypt(nonce, value.encode() if is_text else value, name + key)
-                    row[index] = (
-                        _TEXT_MARK + b2a_base64(data, newline=False).decode() if is_text else bytearray(data)
-                    )
+                    data = start + nonce + encrypt(nonce, value.encode() if is_text else value, name + key)
+                    as_text = is_text and has_strict_types
+                    row[index] = _TEXT_MARK + b2a_base64(data, newline=False).decode() if as_text else data
         return encrypted
 
     def decrypt(self, table: sa.Table, rows: Iterable[Row], columns: tuple[str, ...] = ()) -> list[Row]:
@@ -105,7 +107,7 @@ class Cipher:
                 if value := row[index]:
                     try:
                         row[index] = self._decrypt(value, name + key, is_text)
-                    except (InvalidTag, ValueError, TypeError):
+                    except (InvalidTag, ValueError, AttributeError):
                         raise _damaged(table, name, key) from None
             decrypted.append(tuple(row))
         return decrypted
@@ -115,10 +117,9 @@ class Cipher:
         layout, start = _layout(table, ()), _BINARY_MARK + bytes.fromhex(self.key_ids[0])
         assert layout is not None
         # The last character of this base64 also depends on the period, but only on bits that are 0 until the year 2514.
-        starts = {False: start, True: _TEXT_MARK + b2a_base64(start + b"\0").decode()[:7]}
-        return all(
-            not row[index] or row[index].startswith(starts[is_text]) for index, _, is_text in layout.columns
-        )
+        text_start = _TEXT_MARK + b2a_base64(start + b"\0").decode()[:7]
+        values = filter(None, (row[index] for index, _, _ in layout.columns))
+        return all(each.startswith(text_start if isinstance(each, str) else start) for each in values)
 
     def digest(self, data: bytes) -> str:
         """Return a digest that can be stored unencrypted, since nobody without the key can test a guess against it."""
@@ -127,12 +128,13 @@ class Cipher:
         return hmac.digest(self._key(self.key_ids[0]), b"perdure digest " + data, "sha256").hex()
 
     def _decrypt(self, value: Any, associated_data: bytes, is_text: bool) -> Any:
-        if not value.startswith(_TEXT_MARK if is_text else _BINARY_MARK):
+        is_stored_as_text = isinstance(value, str)
+        if not value.startswith(_TEXT_MARK if is_stored_as_text else _BINARY_MARK):
             if self._allows_unencrypted:
                 return value
             raise InvalidTag
 
-        data = a2b_base64(value[1:], strict_mode=True) if is_text else value
+        data = a2b_base64(value[1:], strict_mode=True) if is_stored_as_text else value
         aead = self._aead(data[:_HEADER_BYTES])
         plain = aead.decrypt(data[_HEADER_BYTES:_DATA_AT], data[_DATA_AT:], associated_data)
         return plain.decode() if is_text else plain
