@@ -1,4 +1,4 @@
-"""Clients and workers behind a real nginx: with its default settings, and with those of docs/operations.md."""
+"""Clients and workers behind a real nginx: with its default settings, and with those of docs/operate/operations.md."""
 
 import asyncio
 import signal

@@ -20,8 +20,8 @@ from perdure_server.cli import cli
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-TUTORIAL = DOCS / "tutorial.md"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+TUTORIAL = DOCS / "start" / "tutorial.md"
 
 FENCED = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
 
@@ -56,7 +56,7 @@ def test_the_readme_begins_with_a_whole_workflow_in_twelve_lines():
 
 @pytest.mark.skipif(shutil.which("systemd-analyze") is None, reason="systemd is not installed")
 def test_systemd_accepts_the_unit(tmp_path):
-    [unit] = blocks_of(DOCS / "operations.md", "ini")
+    [unit] = blocks_of(DOCS / "operate" / "operations.md", "ini")
     file = tmp_path / "perdure.service"
     file.write_text(unit.replace("/opt/perdure/bin", str(Path(sys.executable).parent)))
     verified = subprocess.run(["systemd-analyze", "verify", file], capture_output=True, text=True)
@@ -83,11 +83,11 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text(), re.MULTILINE)
-    assert sorted(listed) == sorted(page.name for page in DOCS.glob("*.md"))
+    assert sorted(listed) == sorted(str(page.relative_to(DOCS)) for page in DOCS.rglob("*.md"))
 
 
 def test_the_architecture_names_files_that_exist():
-    named = re.findall(r"`([\w/]+\.py)`", (DOCS / "architecture.md").read_text())
+    named = re.findall(r"`([\w/]+\.py)`", (DOCS / "develop" / "architecture.md").read_text())
     files = [
         str(path) for folder in ("sdk/perdure", "server", "tests") for path in (ROOT / folder).rglob("*.py")
     ]
@@ -101,14 +101,14 @@ def rows_of(text):
 
 
 def test_the_python_reference_has_each_public_name_once_and_no_other():
-    main, testing = (DOCS / "python.md").read_text().split("## perdure.testing")
+    main, testing = (DOCS / "reference" / "python.md").read_text().split("## perdure.testing")
 
     for text, module in (main, perdure), (testing, perdure.testing):
         assert sorted(name for row in rows_of(text) for name in row[0]) == sorted(module.__all__)
 
 
 def test_the_python_reference_has_the_fields_of_each_view():
-    views = (DOCS / "python.md").read_text().partition("## Views")[2].partition("\n## ")[0]
+    views = (DOCS / "reference" / "python.md").read_text().partition("## Views")[2].partition("\n## ")[0]
     assert rows_of(views)
 
     for [name], listed in rows_of(views):
@@ -130,7 +130,9 @@ def test_the_settings_reference_has_each_variable_with_its_flag_and_no_other():
     real = {name: [] for name in re.findall(r'"(PERDURE_\w+)"', sources)}
     real |= {name: [flag] for name, flag in variables_of(get_command(cli))}
 
-    assert {name: flags for [name], flags, *_ in rows_of((DOCS / "settings.md").read_text())} == real
+    assert {
+        name: flags for [name], flags, *_ in rows_of((DOCS / "reference" / "settings.md").read_text())
+    } == real
 
 
 @pytest.fixture
@@ -178,7 +180,7 @@ def test_the_tutorials_commands_print_what_it_shows(tutorial_folder):
 
 @pytest.mark.skipif(not (shutil.which("curl") and shutil.which("jq")), reason="curl or jq is not installed")
 def test_the_curl_commands_print_what_they_say(tmp_path):
-    page = DOCS / "http.md"
+    page = DOCS / "guide" / "http.md"
     (tmp_path / "shop.py").write_text(blocks_of(page, "python")[0])
     script = "".join(blocks_of(page, "sh"))
 

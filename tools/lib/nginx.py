@@ -11,7 +11,7 @@ from pathlib import Path
 from lib.certificates import write_certificates
 from lib.processes import Process, Server, free_port, wait_until
 
-_MANUAL = Path(__file__).parents[2] / "docs" / "operations.md"
+_MANUAL = Path(__file__).parents[2] / "docs" / "operate" / "operations.md"
 
 
 def nginx_program() -> str | None:
@@ -76,7 +76,7 @@ def _folder() -> Iterator[Path]:
 
 @contextmanager
 def documented_nginx(servers: Sequence[Server]) -> Iterator[Nginx]:
-    """nginx with the configuration in docs/operations.md. Only its addresses and file names are replaced."""
+    """nginx with the configuration in docs/operate/operations.md. Only its addresses and file names are replaced."""
     [sites] = re.findall(r"```nginx\n(.*?)```", _MANUAL.read_text(), re.DOTALL)
     grpc_address, http_address = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
 

@@ -1,4 +1,4 @@
-// The handlers `upload` and `download` of docs/conformance.md.
+// The handlers `upload` and `download` of docs/reference/conformance.md.
 import { createHash } from "node:crypto";
 import { createReadStream, readFileSync } from "node:fs";
 import type { Readable } from "node:stream";

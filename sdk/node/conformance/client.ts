@@ -1,4 +1,4 @@
-// The handler `client` of docs/conformance.md, through which the suite drives this library's client.
+// The handler `client` of docs/reference/conformance.md, through which the suite drives this library's client.
 import {
   type Blob,
   Client,

@@ -1,4 +1,4 @@
-// The program that docs/conformance.md describes. It uses only the public API.
+// The program that docs/reference/conformance.md describes. It uses only the public API.
 import { existsSync, renameSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";

@@ -1,6 +1,6 @@
 """The versions that a client or a worker sends with every call, and that the server gives in `GetServerInfo`.
 
-docs/protocol.md has the rules by which different releases work together.
+docs/reference/protocol.md has the rules by which different releases work together.
 """
 
 # The release of this package. A test checks that it equals the versions in pyproject.toml and the other SDKs.

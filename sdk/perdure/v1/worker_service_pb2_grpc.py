@@ -54,7 +54,7 @@ class WorkerServiceStub:
 
     Send an API key in the metadata `authorization: Bearer KEY`. Send keepalive pings at most once every
     5 seconds. Retry a call that fails with UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED or UNKNOWN.
-    docs/protocol.md says what to do about the other status codes.
+    docs/reference/protocol.md says what to do about the other status codes.
 
     An attempt is "superseded" once its stage has been leased again, has ended or has been rerun, or once
     the attempt has timed out. Calls with a superseded attempt's token change nothing. An expired lease
@@ -127,7 +127,7 @@ class WorkerServiceServicer:
 
     Send an API key in the metadata `authorization: Bearer KEY`. Send keepalive pings at most once every
     5 seconds. Retry a call that fails with UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED or UNKNOWN.
-    docs/protocol.md says what to do about the other status codes.
+    docs/reference/protocol.md says what to do about the other status codes.
 
     An attempt is "superseded" once its stage has been leased again, has ended or has been rerun, or once
     the attempt has timed out. Calls with a superseded attempt's token change nothing. An expired lease
@@ -252,7 +252,7 @@ class WorkerService:
 
     Send an API key in the metadata `authorization: Bearer KEY`. Send keepalive pings at most once every
     5 seconds. Retry a call that fails with UNAVAILABLE, DEADLINE_EXCEEDED, CANCELLED or UNKNOWN.
-    docs/protocol.md says what to do about the other status codes.
+    docs/reference/protocol.md says what to do about the other status codes.
 
     An attempt is "superseded" once its stage has been leased again, has ended or has been rerun, or once
     the attempt has timed out. Calls with a superseded attempt's token change nothing. An expired lease

@@ -1,4 +1,4 @@
-"""Pages of other origins against the HTTP API: the reader that docs/http.md gives, and the chat example."""
+"""Pages of other origins against the HTTP API: the reader that docs/guide/http.md gives, and the chat example."""
 
 import json
 import re
@@ -71,8 +71,8 @@ def other_port():
 
 
 def follow(page, url):
-    """Run the JavaScript of docs/http.md in the page, and return its `EventSource`."""
-    [script] = re.findall(r"```js\n(.*?)```", (ROOT / "docs" / "http.md").read_text(), re.DOTALL)
+    """Run the JavaScript of docs/guide/http.md in the page, and return its `EventSource`."""
+    [script] = re.findall(r"```js\n(.*?)```", (ROOT / "docs" / "guide" / "http.md").read_text(), re.DOTALL)
     element = page.query_selector("p")
     return page.evaluate_handle(f"([url, element]) => {{\n{script}\nreturn source;\n}}", [url, element])
 

@@ -13,7 +13,7 @@ from perdure._definitions.stage import stage_messages
 from perdure_server.cli import cli
 from perdure_server.cli.pipeline_file import check_pipeline, read_pipeline, read_stages
 
-DOCS = (Path(__file__).parents[3] / "docs" / "files.md").read_text()
+DOCS = (Path(__file__).parents[3] / "docs" / "reference" / "files.md").read_text()
 EXAMPLE = re.search(r"```yaml\n(.*?)```", DOCS, re.DOTALL)[1]
 
 # The start of a pipeline file. Text that is appended to it begins at line 5, column 5.

@@ -47,7 +47,7 @@ def test_every_commands_help_has_an_example_of_it_that_parses(path, monkeypatch)
 
 
 def test_the_manual_names_every_command():
-    manual = (Path(__file__).parents[3] / "docs" / "cli.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "reference" / "cli.md").read_text()
     assert [name for name in ROOT.commands if f"`perdure {name}" not in manual] == []
 
 

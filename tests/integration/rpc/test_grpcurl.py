@@ -61,7 +61,9 @@ def test_reflection_and_health_are_on(call):
 def test_the_cookbook_prints_what_it_says(grpcurl, own_cluster):
     if shutil.which("jq") is None:
         pytest.skip("jq is not installed")
-    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "protocol.md").read_text(), re.DOTALL))
+    script = "".join(
+        re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "reference" / "protocol.md").read_text(), re.DOTALL)
+    )
 
     variables = os.environ | {"PERDURE_ADDRESS": own_cluster().address}
     command = ["bash", "-e", "-o", "pipefail", "-c", script]

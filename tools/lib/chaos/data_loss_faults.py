@@ -68,7 +68,7 @@ def restore_dump(injection: Injection) -> None:
 
 
 def restore_backup(injection: Injection) -> None:
-    """Restore SQLite from an earlier backup, in the way that docs/operations.md describes."""
+    """Restore SQLite from an earlier backup, in the way that docs/operate/operations.md describes."""
     node, file = injection.node, injection.deployment.sqlite_file
     backup = file.with_name("backup.db")
 

@@ -94,7 +94,7 @@ def _run_check(name: str, pool: HarnessPool) -> Verdict:
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tools/conformance",
-        description="Check a worker program that serves the handlers of docs/conformance.md.",
+        description="Check a worker program that serves the handlers of docs/reference/conformance.md.",
     )
     parser.add_argument("--list", action="store_true", help="print the checks, and run none")
     parser.add_argument("--only", metavar="A,B", help="run just these checks")

@@ -26,7 +26,7 @@ class Hold:
     """Controls one handler that blocks, such as `hold`.
 
     The handler and the check tell each other what has happened by creating files in a folder, as
-    docs/conformance.md describes.
+    docs/reference/conformance.md describes.
     """
 
     def __init__(self, parent: Path) -> None:

@@ -1,4 +1,4 @@
-"""The handler `client` of docs/conformance.md in Python, through which the suite drives the Python client."""
+"""The handler `client` of docs/reference/conformance.md in Python, through which the suite drives the Python client."""
 
 import contextvars
 import hashlib

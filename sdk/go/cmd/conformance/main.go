@@ -1,4 +1,4 @@
-// Conformance is the worker that the project's conformance suite drives. See docs/conformance.md.
+// Conformance is the worker that the project's conformance suite drives. See docs/reference/conformance.md.
 package main
 
 import (

@@ -1,4 +1,4 @@
-"""The handlers of docs/conformance.md."""
+"""The handlers of docs/reference/conformance.md."""
 
 import hashlib
 import io
