@@ -636,7 +636,9 @@ type RunSummary struct {
 	// If the run waits for its key: the id of the run that has the key. It is set together with `waiting_on`.
 	WaitingBehind string `protobuf:"bytes,20,opt,name=waiting_behind,json=waitingBehind,proto3" json:"waiting_behind,omitempty"`
 	// The id of the run that got the signals which this run had left unread. See `StartSignal`.
-	Successor     string `protobuf:"bytes,21,opt,name=successor,proto3" json:"successor,omitempty"`
+	Successor string `protobuf:"bytes,21,opt,name=successor,proto3" json:"successor,omitempty"`
+	// One of the run's workflows is STALLED.
+	Stalled       bool `protobuf:"varint,22,opt,name=stalled,proto3" json:"stalled,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -816,6 +818,13 @@ func (x *RunSummary) GetSuccessor() string {
 		return x.Successor
 	}
 	return ""
+}
+
+func (x *RunSummary) GetStalled() bool {
+	if x != nil {
+		return x.Stalled
+	}
+	return false
 }
 
 // An unread signal: one that was sent to a run, and that no waiting stage has received.
@@ -1366,7 +1375,7 @@ const file_perdure_v1_run_proto_rawDesc = "" +
 	"\x0fexception_types\x18\x06 \x03(\tR\x0eexceptionTypes\x12=\n" +
 	"\rrequest_error\x18\a \x01(\x0e2\x18.perdure.v1.RequestErrorR\frequestError\x12\x15\n" +
 	"\x06run_id\x18\b \x01(\tR\x05runId\x12\x14\n" +
-	"\x05stage\x18\t \x01(\tR\x05stage\"\xe7\x06\n" +
+	"\x05stage\x18\t \x01(\tR\x05stage\"\x81\a\n" +
 	"\n" +
 	"RunSummary\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
@@ -1393,7 +1402,8 @@ const file_perdure_v1_run_proto_rawDesc = "" +
 	"\x06method\x18\x12 \x01(\tR\x06method\x12(\n" +
 	"\x10waiting_for_turn\x18\x13 \x01(\bR\x0ewaitingForTurn\x12%\n" +
 	"\x0ewaiting_behind\x18\x14 \x01(\tR\rwaitingBehind\x12\x1c\n" +
-	"\tsuccessor\x18\x15 \x01(\tR\tsuccessor\x1a9\n" +
+	"\tsuccessor\x18\x15 \x01(\tR\tsuccessor\x12\x18\n" +
+	"\astalled\x18\x16 \x01(\bR\astalled\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb4\x01\n" +

@@ -842,7 +842,9 @@ type ListRunsRequest struct {
 	FailedHandler *string `protobuf:"bytes,12,opt,name=failed_handler,json=failedHandler,proto3,oneof" json:"failed_handler,omitempty"`
 	FailedCode    string  `protobuf:"bytes,13,opt,name=failed_code,json=failedCode,proto3" json:"failed_code,omitempty"`
 	// Only runs that have this `Pipeline.key`.
-	Key           string `protobuf:"bytes,14,opt,name=key,proto3" json:"key,omitempty"`
+	Key string `protobuf:"bytes,14,opt,name=key,proto3" json:"key,omitempty"`
+	// Only runs that have a STALLED stage.
+	Stalled       bool `protobuf:"varint,15,opt,name=stalled,proto3" json:"stalled,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -973,6 +975,13 @@ func (x *ListRunsRequest) GetKey() string {
 		return x.Key
 	}
 	return ""
+}
+
+func (x *ListRunsRequest) GetStalled() bool {
+	if x != nil {
+		return x.Stalled
+	}
+	return false
 }
 
 // See RunService.ListRuns.
@@ -3594,7 +3603,7 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +
 	"\x0ePublishedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01\"\x9a\x05\n" +
+	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01\"\xb4\x05\n" +
 	"\x0fListRunsRequest\x121\n" +
 	"\bstatuses\x18\x01 \x03(\x0e2\x15.perdure.v1.RunStatusR\bstatuses\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12?\n" +
@@ -3612,7 +3621,8 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x0efailed_handler\x18\f \x01(\tH\x00R\rfailedHandler\x88\x01\x01\x12\x1f\n" +
 	"\vfailed_code\x18\r \x01(\tR\n" +
 	"failedCode\x12\x10\n" +
-	"\x03key\x18\x0e \x01(\tR\x03key\x1a9\n" +
+	"\x03key\x18\x0e \x01(\tR\x03key\x12\x18\n" +
+	"\astalled\x18\x0f \x01(\bR\astalled\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x11\n" +

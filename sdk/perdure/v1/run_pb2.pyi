@@ -160,7 +160,7 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., disposition: _Optional[_Union[Disposition, str]] = ..., details_json: _Optional[str] = ..., exception_types: _Optional[_Iterable[str]] = ..., request_error: _Optional[_Union[RequestError, str]] = ..., run_id: _Optional[str] = ..., stage: _Optional[str] = ...) -> None: ...
 
 class RunSummary(_message.Message):
-    __slots__ = ("id", "name", "status", "waiting_on", "labels", "idempotency_key", "created_at", "ended_at", "failed_stage", "error", "stage_count", "open_stage_count", "version", "schedule", "scheduled_for", "unread_signal_count", "key", "method", "waiting_for_turn", "waiting_behind", "successor")
+    __slots__ = ("id", "name", "status", "waiting_on", "labels", "idempotency_key", "created_at", "ended_at", "failed_stage", "error", "stage_count", "open_stage_count", "version", "schedule", "scheduled_for", "unread_signal_count", "key", "method", "waiting_for_turn", "waiting_behind", "successor", "stalled")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -189,6 +189,7 @@ class RunSummary(_message.Message):
     WAITING_FOR_TURN_FIELD_NUMBER: _ClassVar[int]
     WAITING_BEHIND_FIELD_NUMBER: _ClassVar[int]
     SUCCESSOR_FIELD_NUMBER: _ClassVar[int]
+    STALLED_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     status: RunStatus
@@ -210,7 +211,8 @@ class RunSummary(_message.Message):
     waiting_for_turn: bool
     waiting_behind: str
     successor: str
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[_Union[RunStatus, str]] = ..., waiting_on: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., failed_stage: _Optional[str] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., stage_count: _Optional[int] = ..., open_stage_count: _Optional[int] = ..., version: _Optional[int] = ..., schedule: _Optional[str] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., unread_signal_count: _Optional[int] = ..., key: _Optional[str] = ..., method: _Optional[str] = ..., waiting_for_turn: _Optional[bool] = ..., waiting_behind: _Optional[str] = ..., successor: _Optional[str] = ...) -> None: ...
+    stalled: bool
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., status: _Optional[_Union[RunStatus, str]] = ..., waiting_on: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., failed_stage: _Optional[str] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., stage_count: _Optional[int] = ..., open_stage_count: _Optional[int] = ..., version: _Optional[int] = ..., schedule: _Optional[str] = ..., scheduled_for: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., unread_signal_count: _Optional[int] = ..., key: _Optional[str] = ..., method: _Optional[str] = ..., waiting_for_turn: _Optional[bool] = ..., waiting_behind: _Optional[str] = ..., successor: _Optional[str] = ..., stalled: _Optional[bool] = ...) -> None: ...
 
 class SignalView(_message.Message):
     __slots__ = ("name", "id", "sent_at", "payload_json", "reason", "call")

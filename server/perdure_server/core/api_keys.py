@@ -29,20 +29,9 @@ class Key:
     revoked_at: float | None = None
 
 
-def ticket_of(text: str) -> str:
-    """Return the value that a browser keeps in place of a key.
-
-    A ticket opens the dashboard, but the API does not accept it. The server stores only the ticket's hash.
-    """
-    return _hash(text)
-
-
 def digest_of(text: str) -> str:
-    return digest_of_ticket(ticket_of(text))
-
-
-def digest_of_ticket(ticket: str) -> str:
-    return _hash(ticket)
+    """Return what is stored for a key, or for a session's cookie. It is hashed twice, as in the first release."""
+    return _hash(_hash(text))
 
 
 def _hash(text: str) -> str:

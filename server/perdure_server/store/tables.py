@@ -447,6 +447,16 @@ keys = Table(
     Column("revoked_at", Double),
 )
 
+# The dashboard's sign-ins. `digest` is that of the browser's cookie, and `key_digest` that of the API key.
+sessions = Table(
+    "perdure_sessions",
+    metadata,
+    _key("digest", Key),
+    _fixed("key_digest", Text),
+    _fixed("expires_at", Double),
+    Index("perdure_sessions_expiring", "expires_at"),
+)
+
 # A serialized `Webhook`, with its secret.
 webhooks = Table(
     "perdure_webhooks",

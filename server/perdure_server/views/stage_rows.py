@@ -28,6 +28,13 @@ _OF_RUN = _STAGES.query.where(_column.run_id == sa.bindparam("run_id"), sa.not_(
 _AT_POSITIONS = _OF_RUN.where(_column.position.in_(sa.bindparam("positions", expanding=True)))
 _NEXT = _OF_RUN.where(_column.position >= sa.bindparam("first")).limit(sa.bindparam("count"))
 _NEXT_CHILDREN = _NEXT.where(_column.parent == sa.bindparam("parent"))
+_STALLED = sa.select(_column.run_id).where(
+    sa.text(tables.NEEDS_A_PERSON), _column.status == StageStatus.STALLED.value
+)
+_STALLED_IN_RUN = _STALLED.where(
+    _column.app == sa.bindparam("app"), _column.run_id == sa.bindparam("run_id")
+).limit(1)
+
 
 SqlCondition = sa.ColumnElement[bool]
 
@@ -60,6 +67,15 @@ def count_by_status(reader: ViewReader, run: Run) -> dict[StageStatus, StatusCou
 def present_in(run: Run) -> SqlCondition:
     """Match the run's stages, except those that a rerun has removed."""
     return (_column.run_id == run.id) & sa.not_(_column.removed)
+
+
+def stalled_runs(reader: ViewReader) -> sa.Select[Any]:
+    """Return a query for the ids of the application's runs that have a STALLED stage."""
+    return _STALLED.where(_column.app == reader.app)
+
+
+def is_stalled(reader: ViewReader, run: Run) -> bool:
+    return reader.connection.scalar(_STALLED_IN_RUN, {"app": run.app, "run_id": run.id}) is not None
 
 
 def children_of(*parents: int) -> SqlCondition:

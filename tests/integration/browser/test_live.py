@@ -100,4 +100,6 @@ def test_selecting_text_holds_the_updates_and_says_so(site, page):
 def test_filtering_again_keeps_what_came_in_the_url(page):
     page.goto("/?status=failed&status=CANCELLED&from=2030-01-02&to=2030-01-03T10:00:05%2B01:00")
     page.get_by_role("button", name="Filter").click()
-    expect(page).to_have_url("/?status=FAILED%2CCANCELLED&from=2030-01-02T00%3A00&to=2030-01-03T09%3A00%3A05")
+    expect(page).to_have_url(
+        "/?status=FAILED%2CCANCELLED&from=2030-01-02&to=2030-01-03T10%3A00%3A05%2B01%3A00"
+    )

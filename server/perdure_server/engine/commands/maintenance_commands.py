@@ -29,6 +29,7 @@ class Purge(Command[bool]):
         self._count = purging.receipts(connection, now - _RECEIPTS_KEPT_SECONDS)
         self._count += purging.spent_signals(connection, now - _RECEIPTS_KEPT_SECONDS, now)
         self._count += purging.expired_workers(connection, now)
+        self._count += purging.expired_sessions(connection, now)
         # The entities that this transaction has read may be about to get a call.
         expired = purging.expired_entities(connection, now, {*txn.entities, *txn.ctx.changes.entities})
         self._count += expired

@@ -46,6 +46,10 @@ def expired_workers(connection: Connection, before: float) -> int:
     return _delete_some(connection, tables.rosters, tables.rosters.c.expires_at < before)
 
 
+def expired_sessions(connection: Connection, before: float) -> int:
+    return _delete_some(connection, tables.sessions, tables.sessions.c.expires_at < before)
+
+
 def spent_signals(connection: Connection, before: float, now: float) -> int:
     """Delete old consumed signals, whose rows were kept only to recognise a repeated signal id.
 

@@ -21,6 +21,7 @@ from perdure_server.core.ids import Ids
 from perdure_server.core.model.run import Run
 from perdure_server.store import tables
 from perdure_server.store.queries import run_reads
+from perdure_server.views import stage_rows
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.replies import fitting, page_size
 from perdure_server.views.runs import run_views
@@ -225,6 +226,9 @@ def _by_columns(reader: ViewReader, request: wire.ListRunsRequest, statuses: lis
         filters.append(_runs_filter(reader, by_key))
     if request.idempotency_key_part:
         filters.append(_runs_filter(reader, by_key_part, can_drive=False))
+    if request.stalled:
+        stalled = stage_rows.stalled_runs(reader)
+        filters.append(_runs_filter(reader, lambda run: [run.id.in_(stalled) & run.status.in_(statuses)]))
     if has_handler or request.failed_code:
         filters.append(_runs_filter(reader, by_failure, can_drive=has_handler and bool(request.failed_code)))
     return filters

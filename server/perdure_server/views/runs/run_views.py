@@ -74,6 +74,7 @@ def summary(reader: ViewReader, run: Run, masker: Masker | None = None) -> run_p
         view = _from_row(reader, run, masker)
         view.waiting_on = waiting_on.of_run(reader, run)
         view.waiting_behind = turns.waiting_behind(reader, run) or ""
+        view.stalled = not run.status.is_terminal and stage_rows.is_stalled(reader, run)
     except Damaged as error:
         return run_pb2.RunSummary(
             id=run.id,

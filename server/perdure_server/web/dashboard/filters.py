@@ -1,6 +1,10 @@
-"""Turns the parameters of a URL into a request for a list of runs, or into labels."""
+"""Turns the parameters of a URL into a request for a list of runs, or into labels.
+
+"Cancel all" acts on what these filters find, so a filter is never dropped: it applies, or it is a `Mistake`.
+"""
 
 import re
+from collections import defaultdict
 from datetime import UTC, datetime
 
 from perdure._shared.enums import RunStatus
@@ -24,9 +28,19 @@ _NAMES = (
     "handler",
     "wait",
     "code",
+    "stalled",
 )
+_REPEATABLE = ("status", "label")
 _LATEST = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 _OPEN = [status for status in RunStatus if not status.is_terminal]
+
+
+class Mistake(InvalidRequest):
+    """A filter that can't be applied. The front page shows it beside its field."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 def given(req: PageRequest) -> dict[str, list[str]]:
@@ -36,12 +50,13 @@ def given(req: PageRequest) -> dict[str, list[str]]:
 
 
 def labels(req: PageRequest) -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     for pair in filter(str.strip, req.query.getlist("label")):
-        key, equals, value = pair.partition("=")
-        if not equals:
-            raise InvalidRequest(f"a label is written key=value, not {pair!r}")
-        found[key] = value
+        key, equals, value = map(str.strip, pair.partition("="))
+        if not (key and equals):
+            raise Mistake("label", f"a label is written key=value, not {pair!r}")
+        if found.setdefault(key, value) != value:
+            raise Mistake("label", f"nothing has both {key}={found[key]} and {key}={value}; give one of them")
     return found
 
 
@@ -49,31 +64,43 @@ def status_names(req: PageRequest) -> list[str]:
     return [name.strip().upper() for value in given(req).get("status", []) for name in value.split(",")]
 
 
-def for_field(text: str) -> str:
-    """Rewrite a time in the only format that a `datetime-local` input accepts."""
-    time = parse_time(text, "a time")
-    return (
-        "" if time is None else f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%S}".removesuffix(":00")
-    )
-
-
 async def runs_request(req: PageRequest) -> wire.ListRunsRequest:
-    query = req.query
+    typed = _single_values(req)
+    trimmed = defaultdict(str, {name: value.strip() for name, value in typed.items()})
+    if trimmed["wait"] and trimmed["handler"]:
+        raise Mistake("handler", "a wait has no handler, so give wait or handler")
+
     request = wire.ListRunsRequest(
         statuses=[f"RUN_STATUS_{status}" for name in status_names(req) for status in _statuses(name)],
-        name=query.get("name", "").strip(),
-        # A key may begin or end with a space, so it is not stripped.
-        key=given(req).get("key", [""])[-1],
+        name=trimmed["name"],
+        key=await _key(req, typed.get("key", "")),
         labels=labels(req),
-        schedule=query.get("schedule"),
-        failed_handler="" if query.get("wait") else query.get("handler") or None,
-        failed_code=query.get("code"),
-        created_after=timestamp(_earliest(req)),
-        created_before=timestamp(parse_time(query.get("to", ""), "to")),
+        schedule=trimmed["schedule"],
+        failed_handler="" if trimmed["wait"] else trimmed["handler"] or None,
+        failed_code=trimmed["code"],
+        stalled=bool(trimmed["stalled"]),
+        created_after=timestamp(_earliest(req, trimmed["within"], trimmed["from"])),
+        created_before=timestamp(_latest(trimmed["to"])),
     )
-    if query.get("q", "").strip():
-        request.MergeFrom(await _search(req, query["q"], request.key))
+    if trimmed["q"]:
+        request.MergeFrom(await _search(req, typed["q"], request.key))
     return request
+
+
+def _single_values(req: PageRequest) -> dict[str, str]:
+    found = {name: values for name, values in given(req).items() if name not in _REPEATABLE}
+    for name, values in found.items():
+        if len(set(values)) > 1:
+            raise Mistake(name, f"{name} is given as both {values[0]!r} and {values[-1]!r}; give one of them")
+    return {name: values[0] for name, values in found.items()}
+
+
+async def _key(req: PageRequest, typed: str) -> str:
+    """A key may begin or end with a space, so it is trimmed only if no run has it as it was typed."""
+    if typed != typed.strip() and typed.isprintable():
+        exact = await req.call("ListRuns", wire.ListRunsRequest(key=typed, page_size=1))
+        return typed if exact.runs else typed.strip()
+    return typed.strip()
 
 
 async def _search(req: PageRequest, typed: str, key_filter: str) -> wire.ListRunsRequest:
@@ -98,16 +125,22 @@ async def _search(req: PageRequest, typed: str, key_filter: str) -> wire.ListRun
 
 def _statuses(name: str) -> list[RunStatus]:
     if name not in (*RunStatus, "OPEN"):
-        raise InvalidRequest(f"status must be OPEN or one of {', '.join(RunStatus)}, not {name!r}")
+        raise Mistake("status", f"status must be OPEN or one of {', '.join(RunStatus)}, not {name!r}")
     return _OPEN if name == "OPEN" else [RunStatus(name)]
 
 
-def _earliest(req: PageRequest) -> float | None:
-    within, since = req.query.get("within"), parse_time(req.query.get("from", ""), "from")
+def _latest(text: str) -> float | None:
+    """A date with no time includes the whole of that day."""
+    time = parse_time(text, "to")
+    return time + 86400 if time is not None and len(text) <= len("2030-01-02") else time
+
+
+def _earliest(req: PageRequest, within: str, from_text: str) -> float | None:
+    since = parse_time(from_text, "from")
     if not within:
         return since
     if within not in PERIODS:
-        raise InvalidRequest(f"within must be one of {', '.join(PERIODS)}, not {within!r}")
+        raise Mistake("within", f"within must be one of {', '.join(PERIODS)}, not {within!r}")
     return max(req.backend.writer.now() - PERIODS[within], since or 0)
 
 
@@ -117,7 +150,9 @@ def parse_time(text: str, name: str) -> float | None:
     try:
         time = datetime.fromisoformat(text)
     except ValueError:
-        raise InvalidRequest(f"{name} must be a time such as 2030-01-02T03:04, not {text!r}") from None
+        raise Mistake(
+            name, f"{name} must be a time such as 2030-01-02 03:04, or a date, not {text!r}"
+        ) from None
     return min(max(time.replace(tzinfo=time.tzinfo or UTC).timestamp(), 0), _LATEST)
 
 

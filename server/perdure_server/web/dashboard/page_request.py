@@ -16,6 +16,7 @@ from perdure_server.rpc import services
 from perdure_server.rpc.auth.access import VIEWERS, Caller
 from perdure_server.rpc.backend import Backend
 from perdure_server.views.reader import ViewReader
+from perdure_server.web.dashboard import path_prefix
 from perdure_server.web.dashboard.templating import TEMPLATES
 
 Asked = TypeVar("Asked")
@@ -38,6 +39,8 @@ def redirect(url: str) -> Response:
 class PageRequest:
     http: Request
     backend: Backend
+    # See `path_prefix.py`.
+    prefix: str
     # None on the sign-in and sign-out pages, and until the request has been authenticated.
     caller: Caller | None = None
     is_signed_in: bool = False
@@ -83,4 +86,7 @@ class PageRequest:
     async def render(self, template: str, status: int = 200, /, **shown: Any) -> Response:
         """Render a template on another thread, so that the event loop goes on serving the workers' calls."""
         shown |= {"req": self, "now": self.backend.writer.now(), "link": link}
-        return HTMLResponse(await asyncio.to_thread(TEMPLATES.get_template(template).render, shown), status)
+        page = TEMPLATES.get_template(template)
+        return HTMLResponse(
+            await asyncio.to_thread(lambda: path_prefix.in_links(page.render(shown), self.prefix)), status
+        )

@@ -15,6 +15,7 @@ from starlette.staticfiles import StaticFiles
 
 from perdure._shared import limits, validation
 from perdure._shared.errors import (
+    Conflict,
     DataLoss,
     Forbidden,
     InvalidRequest,
@@ -23,10 +24,12 @@ from perdure._shared.errors import (
     PerdureError,
     Unauthorized,
 )
+from perdure._shared.truncation import quoted
 from perdure_server.rpc.backend import Backend
 from perdure_server.rpc.listening import Protection
 from perdure_server.rpc.overload.budget import Budget
 from perdure_server.web import blob_transfers, cross_site
+from perdure_server.web.dashboard import path_prefix
 from perdure_server.web.dashboard.page_request import PageRequest, link, redirect
 from perdure_server.web.dashboard.pages import (
     actions,
@@ -108,7 +111,8 @@ class Dashboard:
         ]
 
     async def _serve(self, page: Page, is_public: bool, request: Request) -> Response:
-        req, began = PageRequest(request, self._backend), time.monotonic()
+        req = PageRequest(request, self._backend, path_prefix.of(request, self._protection.public_url))
+        began = time.monotonic()
         try:
             await self._authenticate(req, is_public)
             response = await self._show(page, req)
@@ -122,6 +126,8 @@ class Dashboard:
                 req, PerdureError("the server failed at this page; its log says why")
             )
 
+        if location := response.headers.get("location"):
+            response.headers["location"] = req.prefix + location
         for name, value in cross_site.HEADERS.items():
             response.headers.setdefault(name, value)
         # live.js reads this header, and refreshes a page less often the longer the server takes over it.
@@ -140,8 +146,9 @@ class Dashboard:
 
         if not is_public:
             # Ignore the cookie if no key is needed. It may be left over from when this address served another database.
-            digest = sign_in.credential_of(request) if needs_key else None
-            req.caller = await keyring.identify(digest, cross_site.peer_of(request))
+            req.caller = await (
+                sign_in.identify(req) if needs_key else keyring.identify(None, cross_site.peer_of(request))
+            )
             req.is_signed_in = needs_key
 
     async def _show(self, page: Page, req: PageRequest) -> Response:
@@ -155,8 +162,18 @@ class Dashboard:
         with await self._forms.take(req.caller.fairness_key, size) if size else nullcontext():
             if request.method == "POST":
                 req.form = await _form(request, size)
+                _require_same_application(req.form, req.caller.app)
             with await self._pages.take(req.caller.fairness_key):
                 return await page(req)
+
+
+def _require_same_application(form: QueryParams, app: str) -> None:
+    """A browser's tabs share one session, so a sign-in in one tab changes whom the forms in the others act for."""
+    if (shown_for := form.get("app", app)) != app:
+        raise Conflict(
+            f"that page showed the application {quoted(shown_for)}, but you have since signed in to {app!r}, "
+            "so nothing was done"
+        )
 
 
 def _stated_size(request: Request, most_bytes: int) -> int:

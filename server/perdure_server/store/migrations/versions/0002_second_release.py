@@ -18,7 +18,7 @@ _RELEASED_TABLES = (
 _NEW_TABLES = (
     "schedules", "schedule_pipelines", "operations", "pieces", "cleanups", "policy_changes",
     "joined_starts", "admission_queues", "watches", "entities", "chunks", "webhooks", "deliveries", "signing_key",
-    "encryption", "blobs", "blob_references",
+    "encryption", "blobs", "blob_references", "sessions",
 )  # fmt: skip
 
 
@@ -346,6 +346,13 @@ def _add_web() -> None:
         sa.Column("id", Key, primary_key=True),
         sa.Column("record", sa.LargeBinary, nullable=False),
     )
+    op.create_table(
+        "perdure_sessions",
+        sa.Column("digest", Key, primary_key=True),
+        sa.Column("key_digest", sa.Text, nullable=False),
+        sa.Column("expires_at", sa.Double, nullable=False),
+    )
+    op.create_index("perdure_sessions_expiring", "perdure_sessions", ["expires_at"])
     signing_key = op.create_table(
         "perdure_signing_key",
         sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),

@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 from starlette.responses import PlainTextResponse, Response
 
 from perdure_server.rpc.overload.budget import Budget
-from perdure_server.web import blob_download, cross_site
+from perdure_server.web import blob_download
 from perdure_server.web.dashboard.page_request import PageRequest
 from perdure_server.web.dashboard.pages import sign_in
 from perdure_server.web.dashboard.payload_blobs import blobs_in
@@ -19,11 +19,11 @@ _PAGE = 100
 async def download(req: PageRequest, *, transfers: Budget) -> Response:
     req.require("ReadBlobPart")
     assert req.caller is not None
-    credential = sign_in.credential_of(req.http) if req.is_signed_in else None
 
     async def call(method: str, request: Message) -> Any:
-        # The key may be revoked during a long download.
-        await req.backend.keyring.identify(credential, cross_site.peer_of(req.http))
+        if req.is_signed_in:
+            # The session may end during a long download.
+            await sign_in.identify(req)
         return await req.call(method, request)
 
     with ExitStack() as reservations:

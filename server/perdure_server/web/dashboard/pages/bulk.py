@@ -1,4 +1,4 @@
-"""Cancels or reruns all the runs of a filtered list.
+"""Cancels or reruns all the runs of a filtered list, or the selected ones.
 
 The confirmation form lists each run that it counted, as ID@VERSION. So a run that comes to match the filter only
 later is left alone, and so is a run that has ended, been cancelled or been rerun since the count.
@@ -18,7 +18,7 @@ from perdure_server.views.runs.listing import matching_versions
 from perdure_server.web.dashboard import filters
 from perdure_server.web.dashboard.page_request import PageRequest
 
-_MOST_RUNS = 10_000
+_MOST_RUNS, _MOST_SELECTED = 10_000, 100
 _SAMPLES = 5
 # This many commands are sent to the commit loop at a time, so that other callers' work goes on in between.
 _BATCH_RUNS = 100
@@ -68,11 +68,23 @@ async def _count(req: PageRequest, action: Action) -> dict[str, Any]:
         return {"ids": [], "has_more": False, "samples": []}
 
     request.statuses[:], request.page_size = statuses, _MOST_RUNS + 1
+    if "selected" in req.query:
+        return await _count_selected(req, request)
     versions = await req.view(matching_versions, request)
     ids = [f"{run_id}@{version}" for run_id, version in versions.items()]
     request.page_size = _SAMPLES
     samples = (await req.call("ListRuns", request)).runs
     return {"ids": ids[:_MOST_RUNS], "has_more": len(ids) > _MOST_RUNS, "samples": samples}
+
+
+async def _count_selected(req: PageRequest, request: wire.ListRunsRequest) -> dict[str, Any]:
+    selected = dict.fromkeys(filter(None, req.query.getlist("id")))
+    validation.check_count(len(selected), _MOST_SELECTED, "selected runs")
+    runs = []
+    for run_id in selected:
+        request.id_prefix, request.page_size = run_id, 1
+        runs += [run for run in (await req.call("ListRuns", request)).runs if run.id == run_id]
+    return {"ids": [f"{run.id}@{run.version}" for run in runs], "has_more": False, "samples": runs}
 
 
 async def _apply(

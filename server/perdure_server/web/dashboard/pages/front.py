@@ -26,7 +26,10 @@ _CHARTS = {
 
 
 async def front(req: PageRequest) -> Response:
-    listed = await _page_of_runs(req)
+    try:
+        listed, mistake = await _page_of_runs(req), None
+    except filters.Mistake as error:
+        listed, mistake = wire.ListRunsResponse(), error
     given = filters.given(req)
 
     period = req.query.get("chart", "1h")
@@ -36,6 +39,8 @@ async def front(req: PageRequest) -> Response:
     has_overview = not given and "after" not in req.query
     return await req.render(
         "front.html",
+        400 if mistake else 200,
+        mistake=mistake,
         listed=listed,
         given=given,
         filters=filters,

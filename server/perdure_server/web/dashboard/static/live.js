@@ -80,7 +80,9 @@ async function update() {
   if (response.redirected || !response.ok) throw new Error(response.statusText);
 
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  if (!isPaused()) {
+  // Another tab has signed in to another application.
+  if (page.body.dataset.app !== document.body.dataset.app) location.reload();
+  else if (!isPaused()) {
     for (const part of document.querySelectorAll("[data-live]")) morph(part, page.getElementById(part.id));
   }
   return Number(response.headers.get("Server-Timing")?.match(/page;dur=(\d+)/)?.[1] ?? 0);
