@@ -844,7 +844,15 @@ type ListRunsRequest struct {
 	// Only runs that have this `Pipeline.key`.
 	Key string `protobuf:"bytes,14,opt,name=key,proto3" json:"key,omitempty"`
 	// Only runs that have a STALLED stage.
-	Stalled       bool `protobuf:"varint,15,opt,name=stalled,proto3" json:"stalled,omitempty"`
+	Stalled bool `protobuf:"varint,15,opt,name=stalled,proto3" json:"stalled,omitempty"`
+	// Only FAILED runs whose error came from a stage with this handler. If a workflow let a step's error through,
+	// that is the step's. It is empty for a built-in wait.
+	FailedStep *string `protobuf:"bytes,16,opt,name=failed_step,json=failedStep,proto3,oneof" json:"failed_step,omitempty"`
+	// Only FAILED runs whose error was an exception of this class, such as "KeyError", or "(rejection)" for an
+	// approval that was rejected.
+	FailedType *string `protobuf:"bytes,17,opt,name=failed_type,json=failedType,proto3,oneof" json:"failed_type,omitempty"`
+	// Only FAILED runs whose exception was raised in this file and function, such as "shop.py:charge".
+	FailedPlace   *string `protobuf:"bytes,18,opt,name=failed_place,json=failedPlace,proto3,oneof" json:"failed_place,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -982,6 +990,27 @@ func (x *ListRunsRequest) GetStalled() bool {
 		return x.Stalled
 	}
 	return false
+}
+
+func (x *ListRunsRequest) GetFailedStep() string {
+	if x != nil && x.FailedStep != nil {
+		return *x.FailedStep
+	}
+	return ""
+}
+
+func (x *ListRunsRequest) GetFailedType() string {
+	if x != nil && x.FailedType != nil {
+		return *x.FailedType
+	}
+	return ""
+}
+
+func (x *ListRunsRequest) GetFailedPlace() string {
+	if x != nil && x.FailedPlace != nil {
+		return *x.FailedPlace
+	}
+	return ""
 }
 
 // See RunService.ListRuns.
@@ -3603,7 +3632,7 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\x1a<\n" +
 	"\x0ePublishedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01\"\xb4\x05\n" +
+	"\x05value\x18\x02 \x01(\aR\x05value:\x028\x01\"\xd9\x06\n" +
 	"\x0fListRunsRequest\x121\n" +
 	"\bstatuses\x18\x01 \x03(\x0e2\x15.perdure.v1.RunStatusR\bstatuses\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12?\n" +
@@ -3622,11 +3651,19 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\vfailed_code\x18\r \x01(\tR\n" +
 	"failedCode\x12\x10\n" +
 	"\x03key\x18\x0e \x01(\tR\x03key\x12\x18\n" +
-	"\astalled\x18\x0f \x01(\bR\astalled\x1a9\n" +
+	"\astalled\x18\x0f \x01(\bR\astalled\x12$\n" +
+	"\vfailed_step\x18\x10 \x01(\tH\x01R\n" +
+	"failedStep\x88\x01\x01\x12$\n" +
+	"\vfailed_type\x18\x11 \x01(\tH\x02R\n" +
+	"failedType\x88\x01\x01\x12&\n" +
+	"\ffailed_place\x18\x12 \x01(\tH\x03R\vfailedPlace\x88\x01\x01\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x11\n" +
-	"\x0f_failed_handler\"f\n" +
+	"\x0f_failed_handlerB\x0e\n" +
+	"\f_failed_stepB\x0e\n" +
+	"\f_failed_typeB\x0f\n" +
+	"\r_failed_place\"f\n" +
 	"\x10ListRunsResponse\x12*\n" +
 	"\x04runs\x18\x01 \x03(\v2\x16.perdure.v1.RunSummaryR\x04runs\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"<\n" +

@@ -187,7 +187,7 @@ class WorkflowHistory(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[_run_pb2.StageStatus, str]] = ..., replay_until: _Optional[int] = ..., patches: _Optional[_Mapping[str, int]] = ..., records: _Optional[_Iterable[_Union[_workflow_pb2.HistoryRecord, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., code_failed: _Optional[bool] = ..., unmatched_names: _Optional[_Iterable[int]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class ListRunsRequest(_message.Message):
-    __slots__ = ("statuses", "name", "labels", "idempotency_key", "page_size", "page_token", "schedule", "id_prefix", "idempotency_key_part", "created_after", "created_before", "failed_handler", "failed_code", "key", "stalled")
+    __slots__ = ("statuses", "name", "labels", "idempotency_key", "page_size", "page_token", "schedule", "id_prefix", "idempotency_key_part", "created_after", "created_before", "failed_handler", "failed_code", "key", "stalled", "failed_step", "failed_type", "failed_place")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -210,6 +210,9 @@ class ListRunsRequest(_message.Message):
     FAILED_CODE_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     STALLED_FIELD_NUMBER: _ClassVar[int]
+    FAILED_STEP_FIELD_NUMBER: _ClassVar[int]
+    FAILED_TYPE_FIELD_NUMBER: _ClassVar[int]
+    FAILED_PLACE_FIELD_NUMBER: _ClassVar[int]
     statuses: _containers.RepeatedScalarFieldContainer[_run_pb2.RunStatus]
     name: str
     labels: _containers.ScalarMap[str, str]
@@ -225,7 +228,10 @@ class ListRunsRequest(_message.Message):
     failed_code: str
     key: str
     stalled: bool
-    def __init__(self, statuses: _Optional[_Iterable[_Union[_run_pb2.RunStatus, str]]] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., schedule: _Optional[str] = ..., id_prefix: _Optional[str] = ..., idempotency_key_part: _Optional[str] = ..., created_after: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., created_before: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., failed_handler: _Optional[str] = ..., failed_code: _Optional[str] = ..., key: _Optional[str] = ..., stalled: _Optional[bool] = ...) -> None: ...
+    failed_step: str
+    failed_type: str
+    failed_place: str
+    def __init__(self, statuses: _Optional[_Iterable[_Union[_run_pb2.RunStatus, str]]] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., idempotency_key: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., schedule: _Optional[str] = ..., id_prefix: _Optional[str] = ..., idempotency_key_part: _Optional[str] = ..., created_after: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., created_before: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., failed_handler: _Optional[str] = ..., failed_code: _Optional[str] = ..., key: _Optional[str] = ..., stalled: _Optional[bool] = ..., failed_step: _Optional[str] = ..., failed_type: _Optional[str] = ..., failed_place: _Optional[str] = ...) -> None: ...
 
 class ListRunsResponse(_message.Message):
     __slots__ = ("runs", "next_page_token")

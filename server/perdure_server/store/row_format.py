@@ -39,7 +39,7 @@ _RUN_COLUMNS = (
     "id", "app", "name", "idempotency_key", "schedule", "status", "version", "ended_at",
     "failed_handler", "failed_code", "operation", "busy_until",
 )  # fmt: skip
-_LAST_RUN_COLUMNS = ("key", "queue", "ticket", "follow_up_at")
+_LAST_RUN_COLUMNS = ("key", "queue", "ticket", "follow_up_at", "failed_step", "failed_type", "failed_place")
 _RUN_PARTS = {"admission": Admission, "window": Window, "entity_call": EntityCall}
 _STAGE_COLUMNS = (
     "name",

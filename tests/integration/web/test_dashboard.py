@@ -72,7 +72,7 @@ def test_the_front_page_tells_what_ended_and_what_needs_a_person(own_cluster):
         assert expected in front.text
     assert "s3cret" not in front.html
     assert len(get(cluster.server, "/", code="BUSY").run_ids) == 2
-    assert len(get(cluster.server, front.link(r">1 run\s+failed in <b>a wait")).run_ids) == 1
+    assert len(get(cluster.server, front.link(r">1 run\s+rejected")).run_ids) == 1
 
     first = get(cluster.server, "/waiting")
     pages = (
@@ -221,7 +221,7 @@ def test_other_actions_carry_the_version_that_their_page_showed(cluster, page, a
 def test_a_bulk_rerun_leaves_and_lists_the_runs_that_changed_since_the_count(cluster):
     name = uuid.uuid4().hex
     same, cancelled, failed_anew = (rejected_run(cluster, name) for _ in range(3))
-    fields = hidden_fields(get(cluster.server, "/all/rerun", name=name))
+    fields = hidden_fields(get(cluster.server, "/all/rerun", name=name, type="(rejection)"))
     cancelled.rerun()
     cancelled.cancel()
     failed_anew.rerun()

@@ -1,12 +1,15 @@
 """Every filter that the list shows applies, to the list and to what "Cancel all" acts on."""
 
+import html
 import re
+from contextlib import suppress
 from datetime import UTC, timedelta
 from uuid import uuid4
 
 import pytest
 
-from perdure import App, Pipeline, StageStatus
+from lib.processes import wait_until
+from perdure import App, Failure, Pipeline, StageStatus, workflow
 from tests.support.cluster import stage_when
 from tests.support.web import get
 
@@ -84,3 +87,61 @@ def test_a_stalled_run_has_a_badge_a_filter_and_its_reason_on_the_front_page(clu
     page = get(cluster.server, "/", name=name, stalled="yes")
     assert (page.run_ids, 'class="badge STALLED"' in page.html) == ([stalled.id], True)
     assert "a typo" in get(cluster.server, "/").text.partition("Filter")[0]
+
+
+def group_of(server, words):
+    """Return the address of the front page's group of failures that is described in these words."""
+    links = re.findall(r'<a href="(/\?status=FAILED[^"]*)">(.*?)</a>', get(server, "/").html, re.DOTALL)
+    [found] = [url for url, text in links if words in " ".join(re.sub("<[^>]*>", "", text).split())]
+    return html.unescape(found)
+
+
+def test_failures_are_grouped_by_their_step_their_type_and_their_place(cluster, name):
+    def look_up(kind):
+        return {}[kind]
+
+    @cluster.handler(name=f"step-{name}")
+    def step(kind: str) -> int:
+        return int(kind) if kind == "value" else look_up(kind) if kind == "deep" else {}[kind]
+
+    @cluster.app.workflow(name=name)
+    async def flow(kind: str) -> int:
+        with suppress(Failure):
+            await step("caught")
+        return [][0] if kind == "own" else await step(kind)
+
+    runs = {kind: cluster.start(flow, kind) for kind in ("key", "key too", "deep", "value", "own")}
+    for run in runs.values():
+        run.wait(60)
+
+    of_step = f"failed in step-{name} of {name} with"
+    for words, kinds in {
+        f"2 runs {of_step} KeyError at test_filters.py:step": ["key too", "key"],
+        f"1 run {of_step} KeyError at test_filters.py:look_up": ["deep"],
+        f"1 run {of_step} ValueError": ["value"],
+        f"1 run failed in {name} with IndexError at test_filters.py:flow": ["own"],
+    }.items():
+        url = group_of(cluster.server, words)
+        assert get(cluster.server, url).run_ids == [runs[kind].id for kind in kinds]
+        assert f"Rerun {len(kinds)} run" in get(cluster.server, f"/all/rerun{url[1:]}").text
+
+
+def test_rejections_are_set_apart_and_rerun_only_when_asked_for(cluster, name):
+    @cluster.app.workflow(name=name)
+    async def flow(is_asked: bool) -> None:
+        await workflow.approval("ok", "May I?") if is_asked else [][0]
+
+    rejected, broken = cluster.start(flow, True), cluster.start(flow, False)
+    [waiting] = wait_until(
+        lambda: [each for each in rejected.view().stages.values() if each.approval_message]
+    )
+    rejected.reject(waiting.name, by="ann", reason="no")
+    for run in (rejected, broken):
+        run.wait(60)
+
+    needing, _, apart = get(cluster.server, "/").text.partition("Rejected, which needs nothing more")
+    assert (f"rejected in {name}" in needing, f"1 run rejected in {name}" in apart) == (False, True)
+    assert get(cluster.server, "/all/rerun", name=name).run_ids == [broken.id]
+    assert get(
+        cluster.server, "/all/rerun" + group_of(cluster.server, f"rejected in {name}")[1:]
+    ).run_ids == [rejected.id]

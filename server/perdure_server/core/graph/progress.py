@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from perdure._shared.enums import ErrorCode, RunStatus, StageStatus
-from perdure.v1.run_pb2 import Error
 from perdure.v1.worker_service_pb2 import Failure
 from perdure_server.core import hints
 from perdure_server.core.attempts import failures
@@ -21,7 +20,7 @@ from perdure_server.core.graph.planning import Planned
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import STAGE_BYTES, Stage
 from perdure_server.core.payloads import Payload
-from perdure_server.core.runs import ending
+from perdure_server.core.runs import causes, ending
 from perdure_server.core.waits import taken_signals
 from perdure_server.core.workflows import compensations, history
 
@@ -211,8 +210,7 @@ def _end_run(run: Run, ctx: DecisionContext) -> None:
     else:
         run.status = RunStatus.COMPLETED if run.failed_position is None else RunStatus.FAILED
     if run.status is RunStatus.FAILED and run.failed_position is not None:
-        failed = run.stages[run.failed_position]
-        run.failed_handler, run.failed_code = failed.handler, Error.FromString(failed.error or b"").code
+        causes.note(run, run.stages[run.failed_position])
     run.ended_at = ctx.now
     ctx.touch(run)
     ending.apply(run, ctx)

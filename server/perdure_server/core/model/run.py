@@ -96,6 +96,10 @@ class Run:
     # the run is FAILED.
     failed_handler: str | None = None
     failed_code: str | None = None
+    # These say more, and are None for a run that failed in the first release. See `runs/causes.py`.
+    failed_step: str | None = None
+    failed_type: str | None = None
+    failed_place: str | None = None
     # The positions of the last few workflows that were asked to stop or reported a background error. A view
     # reads these stages to explain why the run is waiting.
     noted_workflows: Sequence[int] = ()

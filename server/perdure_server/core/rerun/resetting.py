@@ -14,7 +14,7 @@ from perdure_server.core.kinds.signal_wait import SignalWaitKind, taken_by
 from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
-from perdure_server.core.runs import streams
+from perdure_server.core.runs import causes, streams
 
 
 def descendants(run: Run, workflow: Stage) -> list[Stage]:
@@ -108,7 +108,7 @@ def rebuild(run: Run, ctx: DecisionContext) -> None:
     run.reindex()
     if run.status.is_terminal:
         run.status, run.ended_at = RunStatus.PAUSED if run.paused else RunStatus.RUNNING, None
-        run.failed_handler = run.failed_code = None
+        causes.forget(run)
 
     all_stages = list(run.stages.values())
     failed = [stage for stage in all_stages if stage.status is StageStatus.FAILED and not stage.in_workflow]

@@ -22,6 +22,15 @@ Item = TypeVar("Item")
 
 # Rows are built lazily in groups of this size, so that a large operation never has all of its rows in memory.
 _ROWS_AT_ONCE = 1_024
+_SET_WITH_STATUS = (
+    "status",
+    "ended_at",
+    "failed_handler",
+    "failed_code",
+    "failed_step",
+    "failed_type",
+    "failed_place",
+)
 _OF_NO_STAGE = (
     Payload.SIGNAL,
     Payload.SNAPSHOT,
@@ -150,9 +159,7 @@ def of_runs(runs: Collection[Run]) -> list[bulk.Write]:
     # SQLite rewrites the indexes of every column that is set, even to its old value. So the status columns are left
     # out for runs whose status has not changed.
     writes = [
-        bulk.upsert(
-            tables.runs, same_status, unchanged=("status", "ended_at", "failed_handler", "failed_code")
-        ),
+        bulk.upsert(tables.runs, same_status, unchanged=_SET_WITH_STATUS),
         bulk.upsert(tables.runs, other_status),
     ]
     if old_labels or new_labels:

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from perdure._shared.enums import StageStatus
 from perdure.v1 import run_pb2
+from perdure_server.core.runs.causes import REJECTION
 from perdure_server.masking.masker import Masker
 from perdure_server.store import tables
 from perdure_server.store.errors import Damaged
@@ -47,12 +48,19 @@ class UnservedQueue(NamedTuple):
 
 
 class FailureGroup(NamedTuple):
-    """The FAILED runs that failed in the same handler with the same error code."""
+    """The FAILED runs that have the same cause. The fields up to `place` are the run's `failed_` columns."""
 
     handler: str
     code: str
+    step: str
+    type: str
+    place: str
     run_count: int
     latest_at: float
+
+    @property
+    def is_rejection(self) -> bool:
+        return self.type == REJECTION
 
 
 class Attention(NamedTuple):
@@ -117,24 +125,31 @@ def _first_queued_run(reader: ViewReader, route: str) -> str:
 
 def _failures(reader: ViewReader) -> list[FailureGroup]:
     latest = sa.func.max(_run.ended_at)
+    cause = (_run.failed_handler, _run.failed_code, _run.failed_step, _run.failed_type, _run.failed_place)
     query = (
-        sa.select(_run.failed_handler, _run.failed_code, sa.func.count(), latest, sa.func.max(_run.id))
+        sa.select(*cause, sa.func.count(), latest, sa.func.max(_run.id))
         .where(_run.app == reader.app, _run.failed_code.is_not(None))
-        .group_by(_run.failed_handler, _run.failed_code)
+        .group_by(*cause)
         .order_by(latest.desc())
     )
-    # The error code is masked with the secrets of one run of the group. If that leaves the code readable, then that
-    # run's own page shows the code too, so nothing more is revealed.
-    return [
-        FailureGroup(handler, _masked_code(reader, run_id, code), count, latest_at)
-        for handler, code, count, latest_at, run_id in reader.connection.execute(
-            query.limit(_MOST_GROUPS)
-        ).all()
-    ]
 
-
-def _masked_code(reader: ViewReader, run_id: str, code: str) -> str:
-    try:
-        return Masker.of_run(reader.connection, run_id).text(code)
-    except Damaged:
-        return "(damaged)"
+    groups = []
+    for handler, code, step, kind, place, count, latest_at, run_id in reader.connection.execute(
+        query.limit(_MOST_GROUPS)
+    ).all():
+        # What the error says is masked with the secrets of one run of the group. If that leaves it readable, then that
+        # run's own page shows it too, so nothing more is revealed.
+        with suppress(Damaged):
+            masked = Masker.of_run(reader.connection, run_id).text
+            groups.append(
+                FailureGroup(
+                    handler,
+                    masked(code),
+                    step or "",
+                    masked(kind or ""),
+                    masked(place or ""),
+                    count,
+                    latest_at,
+                )
+            )
+    return groups

@@ -19,6 +19,7 @@ from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.ids import Ids
 from perdure_server.core.model.run import Run
+from perdure_server.core.runs.causes import REJECTION
 from perdure_server.store import tables
 from perdure_server.store.queries import run_reads
 from perdure_server.views import stage_rows
@@ -31,6 +32,7 @@ _LARGEST_PAGE = 1_000
 _MOST_RUNS_SCANNED = 5_000
 _MOST_STAGES_SCANNED = 500_000
 _RUNS_PER_READ = 100
+_CAUSES = ("failed_step", "failed_type", "failed_place")
 _AFTER_EVERY_ID = "~"
 # The latest time that a run id can encode, in about the year 4250.
 _LATEST_SECONDS = 7e10
@@ -103,7 +105,9 @@ def _runs(reader: ViewReader, ids: list[str]) -> Iterator[Run]:
         yield from (found[run_id] for run_id in some)
 
 
-def matching_versions(reader: ViewReader, request: wire.ListRunsRequest) -> dict[str, int]:
+def matching_versions(
+    reader: ViewReader, request: wire.ListRunsRequest, *, with_rejected: bool = True
+) -> dict[str, int]:
     """Return the version of each of the newest `page_size` matching runs, by id, with no limit on the scan."""
     filters, id_range = _filters(reader, request), _id_range(request)
     found: list[str] = []
@@ -112,7 +116,9 @@ def matching_versions(reader: ViewReader, request: wire.ListRunsRequest) -> dict
         found += ids
         id_range = id_range._replace(before=resume_before)
 
-    return {run.id: run.version for run in _runs(reader, found)}
+    return {
+        run.id: run.version for run in _runs(reader, found) if with_rejected or run.failed_type != REJECTION
+    }
 
 
 def _matching(
@@ -188,6 +194,7 @@ def _filters(reader: ViewReader, request: wire.ListRunsRequest) -> list[_Filter]
         "schedule",
         "failed_handler",
         "failed_code",
+        *_CAUSES,
     ):
         validation.check_text(getattr(request, field), field)
     validation.check_labels(request.labels)
@@ -218,9 +225,12 @@ def _by_columns(reader: ViewReader, request: wire.ListRunsRequest, statuses: lis
     def by_failure(run: Any) -> list[SqlCondition]:
         handler = run.failed_handler == request.failed_handler if has_handler else sa.true()
         code = run.failed_code == request.failed_code if request.failed_code else run.failed_code.is_not(None)
-        return [handler & code if RunStatus.FAILED in statuses else sa.false()]
+        # A run that failed in the first release has none of these, and is found by empty ones.
+        same_cause = (sa.func.coalesce(run[each], "") == getattr(request, each) for each in causes)
+        return [sa.and_(handler, code, *same_cause) if RunStatus.FAILED in statuses else sa.false()]
 
     has_handler = request.HasField("failed_handler")
+    causes = list(filter(request.HasField, _CAUSES))
     filters = [by_status(field) for field in ("name", "schedule", "key") if getattr(request, field)]
     if request.idempotency_key:
         filters.append(_runs_filter(reader, by_key))
@@ -229,7 +239,7 @@ def _by_columns(reader: ViewReader, request: wire.ListRunsRequest, statuses: lis
     if request.stalled:
         stalled = stage_rows.stalled_runs(reader)
         filters.append(_runs_filter(reader, lambda run: [run.id.in_(stalled) & run.status.in_(statuses)]))
-    if has_handler or request.failed_code:
+    if has_handler or request.failed_code or causes:
         filters.append(_runs_filter(reader, by_failure, can_drive=has_handler and bool(request.failed_code)))
     return filters
 

@@ -15,6 +15,9 @@ from perdure_server.web.dashboard.page_request import PageRequest
 
 PERIODS = {"15m": 900, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
 
+# As the value of `step`, `type` or `place`, this finds the failures that have none.
+NONE = "(none)"
+
 _NAMES = (
     "q",
     "status",
@@ -28,6 +31,9 @@ _NAMES = (
     "handler",
     "wait",
     "code",
+    "step",
+    "type",
+    "place",
     "stalled",
 )
 _REPEATABLE = ("status", "label")
@@ -78,6 +84,9 @@ async def runs_request(req: PageRequest) -> wire.ListRunsRequest:
         schedule=trimmed["schedule"],
         failed_handler="" if trimmed["wait"] else trimmed["handler"] or None,
         failed_code=trimmed["code"],
+        failed_step=_cause(trimmed["step"]),
+        failed_type=_cause(trimmed["type"]),
+        failed_place=_cause(trimmed["place"]),
         stalled=bool(trimmed["stalled"]),
         created_after=timestamp(_earliest(req, trimmed["within"], trimmed["from"])),
         created_before=timestamp(_latest(trimmed["to"])),
@@ -85,6 +94,10 @@ async def runs_request(req: PageRequest) -> wire.ListRunsRequest:
     if trimmed["q"]:
         request.MergeFrom(await _search(req, typed["q"], request.key))
     return request
+
+
+def _cause(text: str) -> str | None:
+    return "" if text == NONE else text or None
 
 
 def _single_values(req: PageRequest) -> dict[str, str]:

@@ -58,6 +58,7 @@ def upgrade() -> None:
     for column in ("input", "output", "first_attempt"):
         op.add_column("perdure_stages", sa.Column(column, sa.Text))
     _add_keys()
+    _add_causes()
     _add_calls()
     _add_entities()
     _add_streams()
@@ -249,6 +250,15 @@ def _add_keys() -> None:
     op.create_index(
         "perdure_admission_queues_due", "perdure_admission_queues", ["app", "name"], **_where("is_due")
     )
+
+
+def _add_causes() -> None:
+    runs, added = "perdure_runs", ("failed_step", "failed_type", "failed_place")
+    for name in added:
+        op.add_column(runs, sa.Column(name, Key))
+    op.drop_index(f"{runs}_by_failure", runs)
+    columns = ["app", "failed_handler", "failed_code", "id", "ended_at", *added]
+    op.create_index(f"{runs}_by_failure", runs, columns, **_where("failed_code IS NOT NULL"))
 
 
 def _add_calls() -> None:

@@ -5,6 +5,8 @@ later is left alone, and so is a run that has ended, been cancelled or been reru
 """
 
 import asyncio
+from collections.abc import Iterable
+from functools import partial
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from perdure._shared import validation
 from perdure._shared.errors import NotFound, PerdureError
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
+from perdure_server.core.runs.causes import REJECTION
 from perdure_server.views.runs.listing import matching_versions
 from perdure_server.web.dashboard import filters
 from perdure_server.web.dashboard.page_request import PageRequest
@@ -70,21 +73,31 @@ async def _count(req: PageRequest, action: Action) -> dict[str, Any]:
     request.statuses[:], request.page_size = statuses, _MOST_RUNS + 1
     if "selected" in req.query:
         return await _count_selected(req, request)
-    versions = await req.view(matching_versions, request)
+
+    # To rerun a rejected run is to ask for approval again, so that too is done only if the filter asks for it.
+    with_rejected = action.method != "RerunStage" or request.failed_type == REJECTION
+    versions = await req.view(partial(matching_versions, with_rejected=with_rejected), request)
     ids = [f"{run_id}@{version}" for run_id, version in versions.items()]
-    request.page_size = _SAMPLES
-    samples = (await req.call("ListRuns", request)).runs
+    samples = await _summaries(req, request, list(versions)[:_SAMPLES])
     return {"ids": ids[:_MOST_RUNS], "has_more": len(ids) > _MOST_RUNS, "samples": samples}
 
 
 async def _count_selected(req: PageRequest, request: wire.ListRunsRequest) -> dict[str, Any]:
     selected = dict.fromkeys(filter(None, req.query.getlist("id")))
     validation.check_count(len(selected), _MOST_SELECTED, "selected runs")
+    runs = await _summaries(req, request, selected)
+    return {"ids": [f"{run.id}@{run.version}" for run in runs], "has_more": False, "samples": runs}
+
+
+async def _summaries(
+    req: PageRequest, request: wire.ListRunsRequest, run_ids: Iterable[str]
+) -> list[run_pb2.RunSummary]:
+    """Return those of the runs that match the request."""
     runs = []
-    for run_id in selected:
+    for run_id in run_ids:
         request.id_prefix, request.page_size = run_id, 1
         runs += [run for run in (await req.call("ListRuns", request)).runs if run.id == run_id]
-    return {"ids": [f"{run.id}@{run.version}" for run in runs], "has_more": False, "samples": runs}
+    return runs
 
 
 async def _apply(
