@@ -9,7 +9,7 @@ import pytest
 from examples import csv_import
 from lib.environment import ROOT
 from lib.processes import Process, Server, Worker, wait_until
-from perdure import Client, RunFailed
+from perdure import Client, Failure, RunFailed
 from perdure.testing import Environment
 
 RECIPE = ROOT / "examples" / "csv_import.py"
@@ -101,3 +101,47 @@ def test_a_bad_row_is_named_and_nothing_is_imported(row, tmp_path, monkeypatch):
         env.client.start(csv_import.import_pipeline("shop", tmp_path / "bad.csv")).result(30)
 
     assert stored(tmp_path, "shop") == []
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "Email,Name\na@x.no,Zoë\nb@x.no,Bo",
+        "\ufeffemail;name\r\na@x.no;Zoë\r\nb@x.no;Bo\r\n;\r\n;\r\n",
+        "email\tname\ra@x.no\tZoë\rb@x.no\tBo\r",
+        "\n,\nemail,name\n,\na@x.no,Zoë\n  \n\nb@x.no,Bo\n",
+        'email , name \n a@x.no , "Zoë"\nb@x.no,Bo \n',
+        "name;city;email;;\nZoë;Oslo, Norway, Europe;a@x.no;;\nBo;;b@x.no;;\n",
+    ],
+)
+def test_a_file_gives_the_same_contacts_however_it_is_saved(saved, tmp_path):
+    (path := tmp_path / "contacts.csv").write_bytes(saved.encode())
+    contacts = [(contact.email, contact.name) for contact in csv_import.read_contacts(path)]
+    assert contacts == [("a@x.no", "Zoë"), ("b@x.no", "Bo")]
+
+
+def test_accents_and_spaces_are_stored_in_their_usual_form(tmp_path):
+    (path := tmp_path / "contacts.csv").write_bytes("email,name\na@x.no,Zoe\u0308\xa0Berg".encode())
+    assert [contact.name for contact in csv_import.read_contacts(path)] == ["Zoë Berg"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        (b'email,name\n\na@x.no,"Al\nb@x.no,Bo\n', "line 3 has a quote that is not closed"),
+        (b'email,name\na@x.no,"Al\nb@x.no,"Bo"\n', "line 2 has a quote that is not closed"),
+        (b'email,name\na@x.no,"Al\n' + b"b@x.no,Bo\n" * 20_000, "line 2 has a quote that is not closed"),
+        (b"e-mail,name\na@x.no,Al\n", "line 1 must be a header .*'e-mail'"),
+        (b"Contacts\n\nemail,name\na@x.no,Al\n", "line 1 must be a header .*'Contacts'"),
+        (b"email,name,Email\na@x.no,Al,b@x.no\n", "line 1 must be a header with one email"),
+        (b"", "line 1 must be a header"),
+        (b'email,name\na@x.no,"A\nl"\nb@x.no,Berg, Bo\n', "line 4 must have 2 cells .* it has 3"),
+        (b"email,name\n,Al\n", "line 2 must have an address"),
+        (b"email,name\na@x.no,Zo\xeb\n", "not UTF-8 text"),
+    ],
+    ids=lambda value: value[:32],
+)
+def test_a_file_that_cannot_be_read_names_the_cause(saved, cause, tmp_path):
+    (path := tmp_path / "contacts.csv").write_bytes(saved)
+    with pytest.raises(Failure, match=cause):
+        list(csv_import.read_contacts(path))
