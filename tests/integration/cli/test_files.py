@@ -186,6 +186,42 @@ def test_values_follow_the_core_schema(write, text, as_json):
 
 
 @pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("{ip: ::1, q: ?page=2}", {"ip": "::1", "q": "?page=2"}),
+        ("[:a b, ?c,:d, &e :e, *e, !!str ?f]", [":a b", "?c", ":d", ":e", ":e", "?f"]),
+        ("{?a: 1, :b: 2, ? c : 3}", {"?a": 1, ":b": 2, "c": 3}),
+        ('{"a" :1, "b":2, "c":}', {"a": 1, "b": 2, "c": None}),
+        ('{"a" :"b, ?c"}', {"a": "b, ?c"}),
+        ("{a:, :b:, c: {d:}}", {"a": None, ":b": None, "c": {"d": None}}),
+        ("[&a.b 1, &a/b 2, &a_b 3, &é 4, &a:b 5, *a.b, *a/b, *a_b, *é, *a:b]", [1, 2, 3, 4, 5] * 2),
+        ("[!!map &base.retry {x: 1}, {<<: *base.retry}]", [{"x": 1}, {"x": 1}]),
+        ("\n      &a.b k: &c.d\n        - *a.b\n      l: *c.d", {"k": ["k"], "l": ["k"]}),
+        (r'{"\ud83d\ude00": &a "\uD83D\uDE00 \\\ud83d\ude00\n :b"}', {"😀": "😀 \\😀\n :b"}),
+        (r"""['\ud83d\ude00', \ud83d\ude00, "\\ud83d\\ude00"]""", [r"\ud83d\ude00"] * 3),
+        ("\n\t\n      -\t1\n \t \t\n\t# A comment.\n      -\t\t2\t\n\t", [1, 2]),
+    ],
+)
+def test_yaml_that_libyaml_alone_would_refuse_is_read(write, text, value):
+    assert json.loads(first_input(write(f"{STAGE}input: {text}"))) == value
+
+
+@pytest.mark.parametrize("form", ["{}", "'{}'", '"{}"', "|-\n      {}", ">-\n      {}\n    # *a.b ?c"])
+def test_text_that_only_looks_like_syntax_is_unchanged(write, form):
+    text = "rm *.txt &a.b ?c ::1 {d:, e:} -\tf &é"
+    assert json.loads(first_input(write(f"{STAGE}input: {form.format(text)}"))) == text
+
+
+def test_very_deep_nesting_is_refused_without_being_scanned_to_its_end(write):
+    assert re.search("nested deeper|nesting depth", refusal(write(f"{STAGE}input: {'[' * 500_000}::1")))
+
+
+def test_tabs_in_a_block_of_text_are_kept(write):
+    path = write(f"{STAGE}input: |\n      a\t\n      \t\n      \t# b\n")
+    assert json.loads(first_input(path)) == "a\t\n\t\n\t# b\n"
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("depend_on: []", "5:5: stages[0]: unknown key 'depend_on'; did you mean 'depends_on'?"),
@@ -234,6 +270,12 @@ def test_values_follow_the_core_schema(write, text, as_json):
         ("input:\n      id:\xa042", "6:7: stages[0].input: a no-break or wide space"),
         ("input: a\u2028b", "5:13: a control character must be an escape"),
         ("input: &a [*a]", "5:16: stages[0].input[0]: the alias is inside its own anchor"),
+        (r'input: [&a.b ::1, "\ud83d\ude00", 007]', "5:39: stages[0].input[2]: a number with a leading"),
+        ("input: [&a.b 1, *a/b]", "5:21: stages[0].input[1]: '*' begins an alias, but no such anchor"),
+        ("input: *.txt", "5:12: stages[0].input: '*' begins an alias, but no such anchor"),
+        (r'input: "\ud83d"', "5:15: not valid YAML: found invalid Unicode character escape code; an escape"),
+        ("input: {drive: C:}", "5:21: not valid YAML: found unexpected ':'; put text that ends with ':'"),
+        ("input: [C:, D]", "5:14: not valid YAML: found unexpected ':'; put text that ends with ':'"),
         ("input: " + "[" * 500, "5:112: stages[0].input[0][0]"),
         ("input: 1\n\ttimeout: 1", "6:1: not valid YAML: a tab can't indent"),
         ("input: 'open\n\n", "7:1: not valid YAML: found unexpected end of stream, while scanning a quoted"),

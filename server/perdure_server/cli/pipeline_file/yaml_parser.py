@@ -13,10 +13,8 @@ import yaml
 
 from perdure._shared import limits
 from perdure_server.cli.pipeline_file.errors import ParseError, ValuePath, repeated_key
+from perdure_server.cli.pipeline_file.yaml_events import Event, events_of
 from perdure_server.cli.pipeline_file.yaml_scalars import CORE_TAG, UNKNOWN_TAG, InvalidScalar, scalar_value
-
-# PyYAML's type stubs do not give precise types to the attributes of its event classes.
-Event = Any
 
 # A stage's input is already three levels deep in the file: the pipeline, the list of stages, and the stage.
 _MAX_DEPTH = limits.PAYLOAD_DEPTH + 3
@@ -34,6 +32,8 @@ _FIXES = {
     "cannot start any token": "put text that begins with it in quotes",
     "unknown escape character": "put text with backslashes in single quotes",
     "hexdecimal number": "put text with backslashes in single quotes",
+    "invalid Unicode character": "an escape must be a whole character, or both halves of a surrogate pair",
+    "found unexpected ':'": "put text that ends with ':' in quotes",
     "did not find expected key": "check the indentation and the quotes",
     "did not find expected '-'": "check the indentation",
     "incompatible YAML document": "only YAML 1.2 is read",
@@ -62,7 +62,7 @@ def locate(text: str, path: ValuePath, is_in_key: bool) -> int:
     For a value that comes from an alias, this is the offset of the alias. For a value that comes from a merge, it is
     the offset of the mapping that has the merge.
     """
-    events = _events(text)
+    events = events_of(text)
     key = node = next((event for event in events if isinstance(event, yaml.NodeEvent)), None)
     if node is None:
         return 0
@@ -78,7 +78,7 @@ def locate(text: str, path: ValuePath, is_in_key: bool) -> int:
 class _Reader:
     def __init__(self, text: str) -> None:
         self._text = text
-        self._events = _events(text)
+        self._events = events_of(text)
         # The anchors seen so far, by name. An entry is None while that anchor's own value is being read.
         self._anchors: dict[str, _Anchored | None] = {}
         # The approximate size in bytes, as JSON, of everything read so far, with aliases expanded.
@@ -215,11 +215,6 @@ class _Reader:
             for key, value in source.items():
                 merged.setdefault(key, value)
         return merged
-
-
-def _events(text: str) -> Iterator[Event]:
-    events: Iterator[Event] = yaml.parse(text, yaml.CBaseLoader)
-    return events
 
 
 def _members(events: Iterator[Event]) -> Iterator[Event]:
