@@ -170,7 +170,8 @@ def test_what_yaml_once_converted_stays_a_string(write, text):
 @pytest.mark.parametrize(
     ("text", "as_json"),
     [
-        ("[0, -5, +5, 0o17, 0x1F, 1e3, .5, 1.10]", "[0,-5,5,15,31,1000.0,0.5,1.1]"),
+        ("[0, -5, 1e+3, 1.5e3, 25e-2, .5, 1.0, 10.05]", "[0,-5,1000.0,1500.0,0.25,0.5,1.0,10.05]"),
+        ("[!!int +5, !!int 0o17, !!int 0x1F, !!float 1e3, !!float 1.10]", "[5,15,31,1000.0,1.1]"),
         ("[true, FALSE, ~, null, 'true', '007']", '[true,false,null,null,"true","007"]'),
         (str(10**30), str(10**30)),
         ("[!!str 007, !!float 1, !!int '2', ! 3]", '["007",1.0,2,"3"]'),
@@ -214,6 +215,33 @@ def test_text_that_only_looks_like_syntax_is_unchanged(write, form):
 
 def test_very_deep_nesting_is_refused_without_being_scanned_to_its_end(write):
     assert re.search("nested deeper|nesting depth", refusal(write(f"{STAGE}input: {'[' * 500_000}::1")))
+
+
+@pytest.mark.parametrize(
+    "place", ["input: [N]", "poll: {path: a, equals: N}", "\nvalues: {a: N}", "\nsecrets: {a: N}"]
+)
+@pytest.mark.parametrize(
+    ("number", "cause"),
+    [
+        ("+4712345678", "a plus sign"),
+        ("+1.5", "a plus sign"),
+        ("3.10", "a trailing zero"),
+        ("1234e56", "an 'e' between digits"),
+        ("0x52908400", "0x or 0o"),
+        ("0o644", "0x or 0o"),
+        ("20300131.123456789012", "would lose digits"),
+    ],
+)
+def test_a_number_that_would_lose_its_form_is_refused(write, place, number, cause):
+    message = refusal(write(STAGE + place.replace("N", number)))
+    assert cause in message
+    assert number not in message
+
+
+def test_an_option_that_takes_only_numbers_takes_them_in_any_form(write):
+    path = write("- {name: a, handler: h, priority: +5, timeout: 1e3, retry: {interval: 0.50}}")
+    expected = Stage("a", "h", priority=5, timeout=1000, retry=Retry(interval=0.5))
+    assert stage_messages(read_stages(path)) == stage_messages([expected])
 
 
 def test_tabs_in_a_block_of_text_are_kept(write):

@@ -25,6 +25,8 @@ _MAX_ALIASED_BYTES = 3 * limits.PAYLOAD_BYTES
 _NEEDS_ESCAPE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 _TEXT_AS_COMMENT = re.compile(r"[ \t]+#[^\s#]")
 _MERGE = "<<"
+# The keys that take both strings and numbers. Anywhere else, the schema says which of the two is meant.
+_FREE_FORM_KEYS = frozenset({"input", "values", "secrets", "equals", "message"})
 
 # Advice that is added to a syntax error, by a phrase in libyaml's message.
 _FIXES = {
@@ -148,7 +150,7 @@ class _Reader:
         if isinstance(event, yaml.ScalarEvent):
             self._size += len(event.value) + 3
             try:
-                return scalar_value(event)
+                return scalar_value(event, may_be_text=not _FREE_FORM_KEYS.isdisjoint(path))
             except InvalidScalar as error:
                 raise ParseError(str(error), path, _offset(event)) from None
 
