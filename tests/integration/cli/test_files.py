@@ -102,7 +102,7 @@ def many_stages(count):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
 )
 def test_every_kind_and_option_means_what_it_does_in_python_however_it_is_saved(write, encoding, newline):
     path = write(EVERYTHING, encoding=encoding, newline=newline)
@@ -244,6 +244,11 @@ def test_an_option_that_takes_only_numbers_takes_them_in_any_form(write):
     assert stage_messages(read_stages(path)) == stage_messages([expected])
 
 
+@pytest.mark.parametrize("on", [["Timeout"], ["timeout", "TIMEOUT"], ["card_declined", "ConnectionError"]])
+def test_a_retry_takes_class_names_and_codes_of_your_own(write, on):
+    assert read_pipeline(write(f"{STAGE}retry: {{on: {on}}}"))._message.stages[0].retry.on == on
+
+
 def test_tabs_in_a_block_of_text_are_kept(write):
     path = write(f"{STAGE}input: |\n      a\t\n      \t\n      \t# b\n")
     assert json.loads(first_input(path)) == "a\t\n\t\n\t# b\n"
@@ -284,6 +289,9 @@ def test_tabs_in_a_block_of_text_are_kept(write):
         ),
         ("priority: high\n    timeout: long", "5:15: stages[0].priority: expected a whole number"),
         ("retry: {on: [TIMEOUT, 500]}", "5:27: stages[0].retry.on[1]: expected a string"),
+        ("retry: {on: [timeout]}", "5:18: stages[0].retry.on[0]: codes must match exactly; write TIMEOUT"),
+        ("retry: {on: ' LEASE_LOST.'}", "5:17: stages[0].retry.on[0]: codes must match exactly; write LEASE"),
+        ("retry:\n      on: TIMEOUT, LEASE_LOST", "6:11: stages[0].retry.on[0]: several codes go in a list"),
         ("input: &a {tries: 1}\n    retry: *a", "6:12: stages[0].retry: unknown key 'tries'"),
         ("input: {zip: 007}", "5:18: stages[0].input.zip: a number with a leading zero is ambiguous"),
         ("input: [1, .nan]", "5:16: stages[0].input[1]: JSON can't hold this number"),
@@ -329,6 +337,8 @@ def test_a_mistake_in_yaml_is_refused_with_its_place(write, text, message):
         ('"\\ud800": 1', "3:1: stages[1]: unknown key '\\ud800'"),
         ('"labels": {"\\ud800": 1}', "3:11: stages[1].labels["),
         ('"input": [1,]', "3:12: not valid JSON: "),
+        ('"input": \u201ca\u201d', "3:10: not valid JSON: a string needs straight double quotes"),
+        ('"input":\xa01', "3:9: not valid JSON: this is a no-break or wide space"),
         ("// note", "3:1: not valid JSON: it has no comments"),
     ],
 )
@@ -342,6 +352,7 @@ def test_a_mistake_in_json_is_refused_with_its_place(write, text, message):
     [
         ("\n", "p.yaml is empty"),
         ("# To do.\n", "p.yaml:1:1: expected a mapping with name and stages, not null"),
+        ("\n```yaml\nname: p\n```\n", "p.yaml:2:1: this is a Markdown code fence"),
         ("name: p", "p.yaml:1:1: 'stages' is missing"),
         ("%YAML 1.1\n---\nname: p", "p.yaml:1:1: only YAML 1.2 is read"),
         ("name: p\nresult: é", "p.yaml:2: this is not UTF-8 text"),

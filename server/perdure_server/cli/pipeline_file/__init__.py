@@ -9,6 +9,7 @@ read no file start without them.
 """
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from random import Random
@@ -27,6 +28,7 @@ T = TypeVar("T")
 
 # Indentation can make a JSON file several times as large as the request that is built from it.
 _MAX_FILE_BYTES = 4 * limits.REQUEST_BYTES
+_CODE_FENCE = re.compile(r"\s*+(```)")
 
 
 def read_pipeline(file: Path) -> Pipeline:
@@ -69,6 +71,8 @@ def _read(file: Path, build: Callable[[Any], T]) -> T:
 
     locate = json_parser.locate
     try:
+        if fence := _CODE_FENCE.match(text):
+            raise ParseError("this is a Markdown code fence; remove both ``` lines", offset=fence.start(1))
         try:
             document = json_parser.parse(text)
         except json_parser.NotJson:

@@ -1,8 +1,9 @@
 """Builds a `Pipeline`, or a list of `Stage`s, from the plain values that were parsed from a file."""
 
+import unicodedata
 from typing import Any
 
-from perdure import InvalidRequest, Pipeline, Stage
+from perdure import ErrorCode, InvalidRequest, Pipeline, Stage
 from perdure._shared import limits
 from perdure_server.cli.pipeline_file.errors import ParseError, ValuePath
 from perdure_server.cli.pipeline_file.schema import (
@@ -50,6 +51,7 @@ def _build_handler_stage(stage: dict[str, Any], path: ValuePath) -> Stage:
     if "handler" not in arguments:
         raise ParseError(f"a stage needs one of handler, {', '.join(WAITS)}", path)
 
+    _refuse_mistyped_codes(arguments.get("retry", {}).get("on") or [], (*path, "retry", "on"))
     for key, option_class in OPTION_CLASSES.items():
         if key in arguments:
             arguments[key] = option_class(**_without_nulls(arguments[key]))
@@ -59,6 +61,20 @@ def _build_handler_stage(stage: dict[str, Any], path: ValuePath) -> Stage:
     if "input" in arguments:
         raise ParseError("an event takes no input", (*path, "input"), is_in_key=True)
     return Stage.event(**arguments)
+
+
+def _refuse_mistyped_codes(on: str | list[str], path: ValuePath) -> None:
+    """Raise `ParseError` for a slip in `retry.on`, which would match no failure and so turn retries off."""
+    codes = [on] if isinstance(on, str) else on
+    for index, code in enumerate(codes):
+        if "," in code:
+            raise ParseError("several codes go in a list, as in [TIMEOUT, UPSTREAM_ERROR]", (*path, index))
+
+        meant = unicodedata.normalize("NFKC", code).strip(" .").upper()
+        # Several libraries have an exception class that is named `Timeout`.
+        if meant in ErrorCode.__members__ and meant not in codes and code != "Timeout":
+            problem = f"codes must match exactly; write {meant}, or list both if this is a code of your own"
+            raise ParseError(problem, (*path, index))
 
 
 def _build_wait(kind: str, stage: dict[str, Any], path: ValuePath) -> Stage:

@@ -33,7 +33,8 @@ def repeated_key(path: ValuePath, offset: int) -> ParseError:
 
 
 def line_and_column(text: str, offset: int) -> tuple[int, int]:
-    return text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
+    before = text[:offset].replace("\r\n", "\n").replace("\r", "\n")
+    return before.count("\n") + 1, len(before) - before.rfind("\n")
 
 
 def _format_path(path: ValuePath) -> str:

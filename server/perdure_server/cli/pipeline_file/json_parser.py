@@ -83,6 +83,10 @@ def _syntax_error(error: json.JSONDecodeError) -> NotJson:
         return NotJson("not valid JSON: remove this trailing comma", offset=len(before) - 1)
     if after.startswith(("//", "/*", "#")):
         return NotJson("not valid JSON: it has no comments; remove this one, or use YAML", offset=error.pos)
+    if after.startswith(("'", "\u2018", "\u201c", "\u201d", "\u201e")):
+        return NotJson('not valid JSON: a string needs straight double quotes (")', offset=error.pos)
+    if after[:1].isspace() and not after[0].isascii():
+        return NotJson("not valid JSON: this is a no-break or wide space; use a plain one", offset=error.pos)
     return NotJson(f"not valid JSON: {error.msg.removesuffix(' at')}", offset=error.pos)
 
 
