@@ -121,7 +121,8 @@ def test_the_json_schema_has_the_keys_that_the_manual_lists():
     listed = {place: set(re.findall(r"`(\w+)`", keys)) for place, keys in rows}
 
     assert listed.pop("The file") == set(schema["properties"])
-    assert listed.pop("Any stage") | listed.pop("A stage with a `handler`") == set(stage["properties"])
+    any_stage = listed.pop("Any stage") | listed.pop("A stage's kind (pick one)")
+    assert any_stage | listed.pop("A stage with a `handler`") == set(stage["properties"])
     assert {place.strip("`").title().replace("_", ""): keys for place, keys in listed.items()} == {
         name: set(model["properties"]) for name, model in schema["$defs"].items()
     }
@@ -213,10 +214,6 @@ def test_text_that_only_looks_like_syntax_is_unchanged(write, form):
     assert json.loads(first_input(write(f"{STAGE}input: {form.format(text)}"))) == text
 
 
-def test_very_deep_nesting_is_refused_without_being_scanned_to_its_end(write):
-    assert re.search("nested deeper|nesting depth", refusal(write(f"{STAGE}input: {'[' * 500_000}::1")))
-
-
 @pytest.mark.parametrize(
     "place", ["input: [N]", "poll: {path: a, equals: N}", "\nvalues: {a: N}", "\nsecrets: {a: N}"]
 )
@@ -242,6 +239,10 @@ def test_an_option_that_takes_only_numbers_takes_them_in_any_form(write):
     path = write("- {name: a, handler: h, priority: +5, timeout: 1e3, retry: {interval: 0.50}}")
     expected = Stage("a", "h", priority=5, timeout=1000, retry=Retry(interval=0.5))
     assert stage_messages(read_stages(path)) == stage_messages([expected])
+
+
+def test_very_deep_nesting_is_refused_without_being_scanned_to_its_end(write):
+    assert re.search("nested deeper|nesting depth", refusal(write(f"{STAGE}input: {'[' * 500_000}::1")))
 
 
 @pytest.mark.parametrize("on", [["Timeout"], ["timeout", "TIMEOUT"], ["card_declined", "ConnectionError"]])
