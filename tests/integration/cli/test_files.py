@@ -102,7 +102,7 @@ def many_stages(count):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
 )
 def test_every_kind_and_option_means_what_it_does_in_python_however_it_is_saved(write, encoding, newline):
     path = write(EVERYTHING, encoding=encoding, newline=newline)
@@ -121,7 +121,8 @@ def test_the_json_schema_has_the_keys_that_the_manual_lists():
     listed = {place: set(re.findall(r"`(\w+)`", keys)) for place, keys in rows}
 
     assert listed.pop("The file") == set(schema["properties"])
-    assert listed.pop("Any stage") | listed.pop("A stage with a `handler`") == set(stage["properties"])
+    any_stage = listed.pop("Any stage") | listed.pop("A stage's kind (pick one)")
+    assert any_stage | listed.pop("A stage with a `handler`") == set(stage["properties"])
     assert {place.strip("`").title().replace("_", ""): keys for place, keys in listed.items()} == {
         name: set(model["properties"]) for name, model in schema["$defs"].items()
     }
@@ -170,7 +171,8 @@ def test_what_yaml_once_converted_stays_a_string(write, text):
 @pytest.mark.parametrize(
     ("text", "as_json"),
     [
-        ("[0, -5, +5, 0o17, 0x1F, 1e3, .5, 1.10]", "[0,-5,5,15,31,1000.0,0.5,1.1]"),
+        ("[0, -5, 1e+3, 1.5e3, 25e-2, .5, 1.0, 10.05]", "[0,-5,1000.0,1500.0,0.25,0.5,1.0,10.05]"),
+        ("[!!int +5, !!int 0o17, !!int 0x1F, !!float 1e3, !!float 1.10]", "[5,15,31,1000.0,1.1]"),
         ("[true, FALSE, ~, null, 'true', '007']", '[true,false,null,null,"true","007"]'),
         (str(10**30), str(10**30)),
         ("[!!str 007, !!float 1, !!int '2', ! 3]", '["007",1.0,2,"3"]'),
@@ -183,6 +185,74 @@ def test_what_yaml_once_converted_stays_a_string(write, text):
 )
 def test_values_follow_the_core_schema(write, text, as_json):
     assert first_input(write(f"%YAML 1.2\n---\n{STAGE}input: {text}")) == as_json
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("{ip: ::1, q: ?page=2}", {"ip": "::1", "q": "?page=2"}),
+        ("[:a b, ?c,:d, &e :e, *e, !!str ?f]", [":a b", "?c", ":d", ":e", ":e", "?f"]),
+        ("{?a: 1, :b: 2, ? c : 3}", {"?a": 1, ":b": 2, "c": 3}),
+        ('{"a" :1, "b":2, "c":}', {"a": 1, "b": 2, "c": None}),
+        ('{"a" :"b, ?c"}', {"a": "b, ?c"}),
+        ("{a:, :b:, c: {d:}}", {"a": None, ":b": None, "c": {"d": None}}),
+        ("[&a.b 1, &a/b 2, &a_b 3, &é 4, &a:b 5, *a.b, *a/b, *a_b, *é, *a:b]", [1, 2, 3, 4, 5] * 2),
+        ("[!!map &base.retry {x: 1}, {<<: *base.retry}]", [{"x": 1}, {"x": 1}]),
+        ("\n      &a.b k: &c.d\n        - *a.b\n      l: *c.d", {"k": ["k"], "l": ["k"]}),
+        (r'{"\ud83d\ude00": &a "\uD83D\uDE00 \\\ud83d\ude00\n :b"}', {"😀": "😀 \\😀\n :b"}),
+        (r"""['\ud83d\ude00', \ud83d\ude00, "\\ud83d\\ude00"]""", [r"\ud83d\ude00"] * 3),
+        ("\n\t\n      -\t1\n \t \t\n\t# A comment.\n      -\t\t2\t\n\t", [1, 2]),
+    ],
+)
+def test_yaml_that_libyaml_alone_would_refuse_is_read(write, text, value):
+    assert json.loads(first_input(write(f"{STAGE}input: {text}"))) == value
+
+
+@pytest.mark.parametrize("form", ["{}", "'{}'", '"{}"', "|-\n      {}", ">-\n      {}\n    # *a.b ?c"])
+def test_text_that_only_looks_like_syntax_is_unchanged(write, form):
+    text = "rm *.txt &a.b ?c ::1 {d:, e:} -\tf &é"
+    assert json.loads(first_input(write(f"{STAGE}input: {form.format(text)}"))) == text
+
+
+@pytest.mark.parametrize(
+    "place", ["input: [N]", "poll: {path: a, equals: N}", "\nvalues: {a: N}", "\nsecrets: {a: N}"]
+)
+@pytest.mark.parametrize(
+    ("number", "cause"),
+    [
+        ("+4712345678", "a plus sign"),
+        ("+1.5", "a plus sign"),
+        ("3.10", "a trailing zero"),
+        ("1234e56", "an 'e' between digits"),
+        ("0x52908400", "0x or 0o"),
+        ("0o644", "0x or 0o"),
+        ("20300131.123456789012", "would lose digits"),
+    ],
+)
+def test_a_number_that_would_lose_its_form_is_refused(write, place, number, cause):
+    message = refusal(write(STAGE + place.replace("N", number)))
+    assert cause in message
+    assert number not in message
+
+
+def test_an_option_that_takes_only_numbers_takes_them_in_any_form(write):
+    path = write("- {name: a, handler: h, priority: +5, timeout: 1e3, retry: {interval: 0.50}}")
+    expected = Stage("a", "h", priority=5, timeout=1000, retry=Retry(interval=0.5))
+    assert stage_messages(read_stages(path)) == stage_messages([expected])
+
+
+def test_very_deep_nesting_is_refused_without_being_scanned_to_its_end(write):
+    assert re.search("nested deeper|nesting depth", refusal(write(f"{STAGE}input: {'[' * 500_000}::1")))
+
+
+@pytest.mark.parametrize("on", [["Timeout"], ["timeout", "TIMEOUT"], ["card_declined", "ConnectionError"]])
+def test_a_retry_takes_class_names_and_codes_of_your_own(write, on):
+    assert read_pipeline(write(f"{STAGE}retry: {{on: {on}}}"))._message.stages[0].retry.on == on
+
+
+def test_tabs_in_a_block_of_text_are_kept(write):
+    path = write(f"{STAGE}input: |\n      a\t\n      \t\n      \t# b\n")
+    assert json.loads(first_input(path)) == "a\t\n\t\n\t# b\n"
 
 
 @pytest.mark.parametrize(
@@ -220,6 +290,9 @@ def test_values_follow_the_core_schema(write, text, as_json):
         ),
         ("priority: high\n    timeout: long", "5:15: stages[0].priority: expected a whole number"),
         ("retry: {on: [TIMEOUT, 500]}", "5:27: stages[0].retry.on[1]: expected a string"),
+        ("retry: {on: [timeout]}", "5:18: stages[0].retry.on[0]: codes must match exactly; write TIMEOUT"),
+        ("retry: {on: ' LEASE_LOST.'}", "5:17: stages[0].retry.on[0]: codes must match exactly; write LEASE"),
+        ("retry:\n      on: TIMEOUT, LEASE_LOST", "6:11: stages[0].retry.on[0]: several codes go in a list"),
         ("input: &a {tries: 1}\n    retry: *a", "6:12: stages[0].retry: unknown key 'tries'"),
         ("input: {zip: 007}", "5:18: stages[0].input.zip: a number with a leading zero is ambiguous"),
         ("input: [1, .nan]", "5:16: stages[0].input[1]: JSON can't hold this number"),
@@ -234,6 +307,12 @@ def test_values_follow_the_core_schema(write, text, as_json):
         ("input:\n      id:\xa042", "6:7: stages[0].input: a no-break or wide space"),
         ("input: a\u2028b", "5:13: a control character must be an escape"),
         ("input: &a [*a]", "5:16: stages[0].input[0]: the alias is inside its own anchor"),
+        (r'input: [&a.b ::1, "\ud83d\ude00", 007]', "5:39: stages[0].input[2]: a number with a leading"),
+        ("input: [&a.b 1, *a/b]", "5:21: stages[0].input[1]: '*' begins an alias, but no such anchor"),
+        ("input: *.txt", "5:12: stages[0].input: '*' begins an alias, but no such anchor"),
+        (r'input: "\ud83d"', "5:15: not valid YAML: found invalid Unicode character escape code; an escape"),
+        ("input: {drive: C:}", "5:21: not valid YAML: found unexpected ':'; put text that ends with ':'"),
+        ("input: [C:, D]", "5:14: not valid YAML: found unexpected ':'; put text that ends with ':'"),
         ("input: " + "[" * 500, "5:112: stages[0].input[0][0]"),
         ("input: 1\n\ttimeout: 1", "6:1: not valid YAML: a tab can't indent"),
         ("input: 'open\n\n", "7:1: not valid YAML: found unexpected end of stream, while scanning a quoted"),
@@ -259,6 +338,8 @@ def test_a_mistake_in_yaml_is_refused_with_its_place(write, text, message):
         ('"\\ud800": 1', "3:1: stages[1]: unknown key '\\ud800'"),
         ('"labels": {"\\ud800": 1}', "3:11: stages[1].labels["),
         ('"input": [1,]', "3:12: not valid JSON: "),
+        ('"input": \u201ca\u201d', "3:10: not valid JSON: a string needs straight double quotes"),
+        ('"input":\xa01', "3:9: not valid JSON: this is a no-break or wide space"),
         ("// note", "3:1: not valid JSON: it has no comments"),
     ],
 )
@@ -272,6 +353,7 @@ def test_a_mistake_in_json_is_refused_with_its_place(write, text, message):
     [
         ("\n", "p.yaml is empty"),
         ("# To do.\n", "p.yaml:1:1: expected a mapping with name and stages, not null"),
+        ("\n```yaml\nname: p\n```\n", "p.yaml:2:1: this is a Markdown code fence"),
         ("name: p", "p.yaml:1:1: 'stages' is missing"),
         ("%YAML 1.1\n---\nname: p", "p.yaml:1:1: only YAML 1.2 is read"),
         ("name: p\nresult: é", "p.yaml:2: this is not UTF-8 text"),
