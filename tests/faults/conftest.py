@@ -15,7 +15,7 @@ def stack():
 
 @pytest.fixture(params=LANGUAGES)
 def start_worker(request, stack):
-    """Gives a function that starts a worker of docs/reference/conformance.md. A test that uses it runs once for each language."""
+    """Gives a function that starts a conformance worker. A test that uses it runs once for each language."""
     if lacking := missing_program(request.param):
         pytest.skip(f"{lacking} is not installed")
     command = conformance_worker(request.param)

@@ -1,4 +1,7 @@
-"""The handlers of docs/reference/conformance.md in Python. From tools/: `perdure worker lib.conformance.python_worker:app`."""
+"""The handlers of docs/reference/conformance.md in Python.
+
+From tools/: `perdure worker lib.conformance.python_worker:app`.
+"""
 
 import hashlib
 import math

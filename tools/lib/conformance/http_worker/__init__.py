@@ -1,1 +1,1 @@
-"""A worker that uses only HTTP, JSON and Python's standard library. It serves the handlers of docs/reference/conformance.md."""
+"""The handlers of docs/reference/conformance.md, in a worker that uses only HTTP, JSON and the standard library."""
