@@ -1,7 +1,8 @@
 """The manual is true: its code runs as pasted, its links hold, and its references are complete."""
 
-import dataclasses
+import inspect
 import os
+import pkgutil
 import re
 import shutil
 import subprocess
@@ -9,18 +10,24 @@ import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import get_type_hints
 
+import griffe
 import pytest
 from typer.main import get_command
 
 import perdure
+import perdure.agents
 import perdure.testing
+from lib.manual.api import AsCalled
 from lib.processes import Process, Server, Worker, free_port
+from perdure._client.drivers import SubClient
 from perdure_server.cli import cli
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+API_PAGES = sorted((DOCS / "reference" / "python").glob("*.md"))
 TUTORIAL = DOCS / "start" / "tutorial.md"
 
 FENCED = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
@@ -49,9 +56,10 @@ def test_a_python_block_prints_what_it_says(block, tmp_path):
     assert finished.stdout.splitlines() == re.findall(r"# prints: (.*)", block) != []
 
 
-def test_the_readme_begins_with_a_whole_workflow_in_twelve_lines():
-    first = BLOCKS["README.md-1"]
-    assert ("@app.workflow" in first, len(first.splitlines()) <= 12) == (True, True)
+def test_the_readmes_first_screen_has_the_two_commands_and_a_whole_workflow():
+    screen = "\n".join((ROOT / "README.md").read_text().splitlines()[:45])
+    shown = "tools/demo", "tools/check", "@app.workflow", BLOCKS["README.md-1"]
+    assert [each for each in shown if each not in screen] == []
 
 
 @pytest.mark.skipif(shutil.which("systemd-analyze") is None, reason="systemd is not installed")
@@ -77,13 +85,18 @@ def leads_somewhere(page, link):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)]+)", FENCED.sub("", page.read_text()))
+    links = re.findall(r"\]\((?!https?:)([^)]+)", FENCED.sub("", page.read_text()))
     assert [link for link in links if not leads_somewhere(page, link)] == []
 
 
-def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text(), re.MULTILINE)
-    assert sorted(listed) == sorted(str(page.relative_to(DOCS)) for page in DOCS.rglob("*.md"))
+def pages_listed_in(page):
+    links = re.findall(r"^\| \[.*?\]\((.*?)\)", page.read_text(), re.MULTILINE)
+    return sorted(page.parent / link for link in links if (page.parent / link).is_relative_to(DOCS))
+
+
+def test_every_page_is_listed_in_the_readme_or_in_the_python_reference():
+    assert pages_listed_in(DOCS / "reference" / "python.md") == API_PAGES
+    assert pages_listed_in(ROOT / "README.md") == sorted({*DOCS.rglob("*.md")} - {*API_PAGES})
 
 
 def test_the_architecture_names_files_that_exist():
@@ -100,22 +113,54 @@ def rows_of(text):
     return [[re.findall(r"`([\w-]+)`", cell) for cell in line.split("|")[1:-1]] for line in lines]
 
 
-def test_the_python_reference_has_each_public_name_once_and_no_other():
-    main, testing = (DOCS / "reference" / "python.md").read_text().split("## perdure.testing")
-
-    for text, module in (main, perdure), (testing, perdure.testing):
-        assert sorted(name for row in rows_of(text) for name in row[0]) == sorted(module.__all__)
+def entries_of_the_python_reference():
+    """Return the dotted name in each `::: name` line, from which the site makes an entry."""
+    return [name for page in API_PAGES for name in re.findall(r"^::: (.*)", page.read_text(), re.MULTILINE)]
 
 
-def test_the_python_reference_has_the_fields_of_each_view():
-    views = (DOCS / "reference" / "python.md").read_text().partition("## Views")[2].partition("\n## ")[0]
-    assert rows_of(views)
+def test_the_python_reference_has_each_public_name_once():
+    modules = perdure, perdure.testing, perdure.agents
+    public = [f"{module.__name__}.{name}" for module in modules for name in module.__all__]
 
-    for [name], listed in rows_of(views):
-        view = getattr(perdure, name)
-        inherited = getattr(view.__base__, "__dataclass_fields__", {})
-        own = {field.name for field in dataclasses.fields(view) if field.name not in inherited}
-        assert {each for each in listed if not isinstance(getattr(view, each, None), property)} == own, name
+    assert sorted(name for name in entries_of_the_python_reference() if "._" not in name) == sorted(public)
+
+
+@pytest.mark.parametrize("client", [perdure.Client, perdure.AsyncClient])
+def test_the_python_reference_has_each_group_of_a_clients_calls(client):
+    properties = [each for _, each in inspect.getmembers(client) if isinstance(each, property)]
+    types = [get_type_hints(each.fget)["return"] for each in properties]
+    groups = {f"{each.__module__}.{each.__name__}" for each in types if issubclass(each, SubClient)}
+
+    assert set() < groups <= set(entries_of_the_python_reference())
+
+
+@pytest.fixture(scope="module")
+def documented():
+    """The SDK as the site's generator sees it."""
+    extensions = griffe.load_extensions("dataclasses", AsCalled)
+    return griffe.load("perdure", search_paths=[ROOT / "sdk"], extensions=extensions).modules_collection
+
+
+def methods_of(entry):
+    found = pkgutil.resolve_name(entry)
+    cls = found if inspect.isclass(found) else type(found)
+    for name, method in inspect.getmembers(cls, inspect.isfunction):
+        if method.__module__.startswith("perdure") and not name.startswith("_"):
+            yield name, method
+
+
+def test_the_python_reference_shows_each_method_as_it_is_called(documented):
+    for entry in entries_of_the_python_reference():
+        for name, method in methods_of(entry):
+            shown = documented[entry].all_members[name]
+            is_async = inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
+            parameters = inspect.signature(method).parameters.values()
+            named = {each.name for each in parameters if each.kind is not each.VAR_KEYWORD}
+
+            assert shown.docstring, shown.path
+            assert ("async" in shown.labels) == is_async, shown.path
+            assert named <= {each.name for each in shown.parameters}, shown.path
+            assert not re.search("CallSequence|Unpack", shown.signature()), shown.path
 
 
 def variables_of(command):

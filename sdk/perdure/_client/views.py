@@ -51,6 +51,7 @@ class SignalView:
     """A signal that no code has read. A payload over 1 KiB is not shown.
 
     If a workflow has set the signal aside as invalid, `reason` says why, and no wait will receive the signal.
+    `is_call` says that the signal is a call, whose sender waits for an answer.
     """
 
     name: str
@@ -58,7 +59,6 @@ class SignalView:
     sent_at: datetime
     payload: Any
     reason: str | None = None
-    # The signal is a call, whose sender waits for an answer.
     is_call: bool = False
 
 
@@ -182,15 +182,18 @@ class LogEntry:
 
 @dataclass(frozen=True)
 class WorkerView:
-    """A worker that is asking for work."""
+    """A worker that is asking for work.
+
+    `sdk` is the worker's SDK and its release, such as "go/0.1.0". It is empty for a worker of the first release.
+    `clashes` has the handlers whose names another service uses for different functions, each with this worker's
+    function.
+    """
 
     id: str
     handlers: list[str]
     last_seen_at: datetime
-    # The worker's SDK and its release, such as "go/0.1.0". Empty for a worker of the first release.
     sdk: str = ""
     queues: list[str] = field(default_factory=list)
-    # The handlers whose names another service uses for different functions, each with this worker's function.
     clashes: dict[str, str] = field(default_factory=dict)
 
 

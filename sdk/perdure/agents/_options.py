@@ -13,7 +13,7 @@ from perdure._definitions.options import Retry
 
 
 class AgentOptions(TypedDict, total=False):
-    """The keyword arguments of `app.agent`. docs/guide/agents.md has the details.
+    """The keyword arguments of `app.agent`.
 
     - `name` is the workflow's name. The default is the agent's name.
     - `tools` are handlers that the model may call, and `approve` lists those whose calls wait for a person, for up
