@@ -14,6 +14,7 @@ from perdure._shared.errors import InvalidRequest, PerdureError
 from perdure._shared.status_codes import NO_SUCH_METHOD
 
 _WITH_SEEN_VERSION = {"CancelRun", "ResumeRun", "RerunStage", "SkipStage", "DeleteRun"}
+_CAUSES = ("failed_step", "failed_type", "failed_place")
 
 # For each of a client's RPCs that can carry a `Retry`: the messages in its request that have the field `retry`.
 _WITH_RETRY: dict[str, Callable[[Any], Iterable[Any]]] = {
@@ -34,6 +35,8 @@ def ignored_feature(method: str, request: Any) -> str | None:
         return "seen_version"
     if (method == "StartRun" and request.pipeline.key) or (method == "ListRuns" and request.key):
         return "key="
+    if method == "ListRuns" and (request.stalled or any(map(request.HasField, _CAUSES))):
+        return "that filter"
     if method == "PutPolicy" and request.policy.HasField("open_runs"):
         return "open_runs"
     for each in _WITH_RETRY[method](request) if method in _WITH_RETRY else ():

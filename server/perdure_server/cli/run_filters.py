@@ -44,6 +44,16 @@ class RunFilters:
         bool | None, _option("Only runs that failed in a wait, such as an approval.", "--failed-wait")
     ] = None
     failed_code: Annotated[str | None, _option("Only runs that failed with this error code.")] = None
+    failed_step: Annotated[
+        str | None, _option("Only runs whose error came from a step with this handler.")
+    ] = None
+    failed_type: Annotated[
+        str | None, _option("Only runs that failed with this exception, as in KeyError.")
+    ] = None
+    failed_place: Annotated[
+        str | None, _option("Only runs whose exception was raised here, as in shop.py:charge.")
+    ] = None
+    stalled: Annotated[bool | None, _option("Only runs that have a stalled workflow.", "--stalled")] = None
 
     def given(self) -> dict[str, Any]:
         """Return the value of each filter that was given, by its flag."""
@@ -77,6 +87,10 @@ class RunFilters:
             created_before=parse_past_time(self.until, "--until"),
             failed_handler="" if self.failed_wait else self.failed_handler or None,
             failed_code=self.failed_code,
+            failed_step=self.failed_step,
+            failed_type=self.failed_type,
+            failed_place=self.failed_place,
+            stalled=self.stalled,
         )
 
 

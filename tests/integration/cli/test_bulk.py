@@ -72,6 +72,9 @@ def test_runs_are_selected_by_how_they_failed(cluster, invoke, key, failed):
     assert listed("--failed-handler", key) == [late.id, broken.id]
     assert listed("--failed-code", "BROKEN") == [elsewhere.id, broken.id]
     assert listed("--failed-wait") == [rejected.id]
+    assert listed("--failed-type", "(rejection)") == [rejected.id]
+    assert listed("--failed-step", key, "--failed-place", "") == [late.id, broken.id]
+    assert listed("--stalled") == []
 
     invoke("rerun", "--failed-handler", key, "--failed-code", "LATE", "--yes")
     assert listed("--status", "open") == [late.id]

@@ -35,7 +35,7 @@ class Action(NamedTuple):
             )
 
         request = filters.request()
-        if (request.HasField("failed_handler") or request.failed_code) and RunStatus.FAILED not in statuses:
+        if any(flag.startswith("--failed") for flag in filters.given()) and RunStatus.FAILED not in statuses:
             raise typer.BadParameter(f"the --failed filters match no run that is {' or '.join(statuses)}")
         del request.statuses[:]
         request.MergeFrom(wire.ListRunsRequest(statuses=[f"RUN_STATUS_{status}" for status in statuses]))
