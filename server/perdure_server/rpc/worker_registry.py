@@ -11,12 +11,15 @@ from perdure.v1 import worker_service_pb2
 from perdure_server.engine.commands.worker_commands import Lease
 from perdure_server.engine.dispatch.task_requests import HandlerSet, TaskRequest
 from perdure_server.rpc.auth.access import Caller
+from perdure_server.rpc.former_handlers import FormerHandlers
 from perdure_server.rpc.overload.budget import Budget, Reservation
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 
 # A worker is remembered for a lease period after its last call, but for at least this long. With a very short lease
 # period, a busy worker would otherwise drop out of the list between its calls.
 _LEAST_REMEMBER_SECONDS = 5
+# A busy worker has no call open whose end would show its death, but it calls at least every third of a lease period.
+_OVERDUE_SHARE, _LEAST_OVERDUE_SECONDS = 0.4, 3
 # The memory that a registered worker takes, and that each of its handlers takes, besides the bytes of its offers.
 _WORKER_BYTES, _HANDLER_BYTES = 2 * KIB, 900
 
@@ -56,6 +59,7 @@ class WorkerRegistry:
         self._workers: dict[tuple[str, ...], _RegisteredWorker] = {}
         self._memory = Budget("workers", share=8 * MIB, total=24 * MIB)
         self._prune_at = 0.0
+        self._former = FormerHandlers()
         # This server's id among the servers that share the database.
         self.server = server
         # Set when a worker appears or changes its handlers, and when it is dropped at the end of a Lease call. It
@@ -91,6 +95,8 @@ class WorkerRegistry:
         if before is None or before.handler_set.abilities != worker.handler_set.abilities:
             self.changed.set()
             self.apps_with_newcomers.add(call.app)
+            if before is not None:
+                self._former.note(call.app, before.handler_set.handlers, worker.last_seen)
         elif before.handler_set.blocked_by != worker.handler_set.blocked_by:
             self.changed.set()
         if before is not None:
@@ -108,11 +114,24 @@ class WorkerRegistry:
         finally:
             if self._workers.get(key) is worker and worker.reservation is None:
                 del self._workers[key]
+                self._former.note(worker.app, worker.handler_set.handlers, time.time())
                 self.changed.set()
 
     def local(self, app: str) -> LocalWorkers:
         """Any thread may call this."""
         return LocalWorkers(self.server, [each.listed() for each in self._live() if each.app == app])
+
+    def former_handlers(self, app: str) -> dict[str, float]:
+        """Return the handlers that workers have lately stopped offering here, each with when it was last offered."""
+        self._prune()
+        return self._former.of_app(app, time.time())
+
+    def overdue(self, app: str) -> set[str]:
+        """Return the ids of the listed workers that have missed a call, and so may have died."""
+        since = time.time() - max(self._remember_seconds * _OVERDUE_SHARE, _LEAST_OVERDUE_SECONDS)
+        of_app = [each for each in self._live() if each.app == app]
+        heard = {each.worker_id for each in of_app if each.call is not None or each.last_seen > since}
+        return {each.worker_id for each in of_app} - heard
 
     def by_app(self) -> dict[str, list[LiveWorker]]:
         self._prune()
@@ -135,6 +154,7 @@ class WorkerRegistry:
         for key, worker in list(self._workers.items()):
             if worker.call is None and worker.last_seen <= now - self._remember_seconds:
                 self._workers.pop(key).release()
+                self._former.note(worker.app, worker.handler_set.handlers, worker.last_seen)
 
 
 def _key(app: str, request: worker_service_pb2.LeaseRequest) -> tuple[str, ...]:

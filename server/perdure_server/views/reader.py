@@ -10,8 +10,10 @@ from perdure._shared import truncation
 from perdure._shared.errors import NotFound
 from perdure_server.core.model.route import Abilities, is_plain, parse
 from perdure_server.core.model.run import Run
+from perdure_server.core.policies.rules import Policies, Policy
 from perdure_server.store.errors import Damaged, HalfWritten
 from perdure_server.store.queries import live_workers, run_reads, work_reads
+from perdure_server.store.queries import policies as stored_policies
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
 
 
@@ -25,6 +27,22 @@ class ViewReader:
     local: LocalWorkers
     # What `policy_deadlocks.py` has found out in this transaction, by the name of a queue.
     deadlocked_queues: dict[str, bool] = field(default_factory=dict)
+    # What `policy_holds.py` has found out in this transaction: whether a limiter is full, by its name.
+    full_limiters: dict[str, bool] = field(default_factory=dict)
+
+    @cached_property
+    def policies(self) -> Policies:
+        return Policies(self._policy_rows)
+
+    @cached_property
+    def limiting_policies(self) -> list[Policy]:
+        """The application's policies that have a concurrency, a rate or a breaker, in order of name."""
+        every = (self.policies.of_limiter(self.app, name) for _, name, _ in self._policy_rows)
+        return [policy for policy in every if policy and policy.has_limiters]
+
+    @cached_property
+    def _policy_rows(self) -> list[tuple[str, str, bytes]]:
+        return stored_policies.load(self.connection, self.app)
 
     @cached_property
     def workers(self) -> list[LiveWorker]:

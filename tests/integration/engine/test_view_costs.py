@@ -300,5 +300,5 @@ def test_the_held_queues_of_a_policy_are_read_without_a_row_for_each_label(timed
     stages = (Stage(f"s{n}", "echo", depends_on=[], labels={"tenant": str(n // 2)}) for n in range(300))
     timed.start(Pipeline("p").add(*stages))
 
-    assert len(dashboard_view(held_queues)["each"]) == 5
+    assert len(dashboard_view(held_queues)["each"].queues) == 5
     assert cost_of(lambda: dashboard_view(held_queues)).rows < 50

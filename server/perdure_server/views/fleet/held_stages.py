@@ -1,23 +1,31 @@
-"""Lists the stages that policies are holding back, for the dashboard's page of policies."""
+"""Lists the stages that policies are holding back, for the dashboard's pages of policies and of workers."""
 
+from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from perdure_server.store import bulk, row_format, tables
+from perdure_server.store import tables
 from perdure_server.store.errors import Damaged
-from perdure_server.store.queries import policies as stored
-from perdure_server.views.fleet.policies import held_by
+from perdure_server.views import stage_rows
+from perdure_server.views.fleet.hold_counts import Hold, HoldCounts
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.waiting.waiting_on import WaitExplainer
 
-_MOST_PER_POLICY = 5
 _stage = tables.stages.c
 
 
+class Excerpt(NamedTuple):
+    """Which part of each policy's list to read. An empty `policy` stands for every policy."""
+
+    policy: str = ""
+    offset: int = 0
+    size: int = 5
+
+
 class HeldQueue(NamedTuple):
-    """The READY stages of one route that wait at one limiter, which is the live state of a policy's limits."""
+    """The READY stages of one route that one limiter, which is the live state of a policy's limits, holds back."""
 
     handler: str
     depth: int
@@ -28,28 +36,42 @@ class HeldQueue(NamedTuple):
     reason: str
 
 
-def held_queues(reader: ViewReader, _request: None) -> dict[str, list[HeldQueue]]:
-    """Return each policy's deepest queues, by the policy's name. A policy that holds nothing is left out."""
-    names = [name for _, name, _ in stored.load(reader.connection, reader.app)]
-    return {name: queues for name in names if (queues := _queues_of(reader, name))}
+class HeldQueues(NamedTuple):
+    queues: list[HeldQueue]
+    has_more: bool
+    # See `HoldCounts.is_complete`.
+    is_complete: bool
 
 
-def _queues_of(reader: ViewReader, policy_name: str) -> list[HeldQueue]:
-    query = sa.select(_stage.limiter, _stage.route, sa.func.count(), sa.func.min(_stage.ready_at))
-    query = query.where(held_by(reader, policy_name)).group_by(_stage.limiter, _stage.route)
-    deepest = reader.connection.execute(query.order_by(sa.func.count().desc()).limit(_MOST_PER_POLICY)).all()
+def held_queues(reader: ViewReader, excerpt: Excerpt | None) -> dict[str, HeldQueues]:
+    """Return the deepest queues of each policy that limits stages, by the policy's name."""
+    only, offset, size = excerpt or Excerpt()
+    counts, found = HoldCounts(reader), {}
+    for policy in reader.limiting_policies:
+        if only in ("", policy.name):
+            holds = counts.deepest(policy.name, offset + size + 1)[offset:]
+            queues = []
+            for hold in holds[:size]:
+                with suppress(Damaged):
+                    queues.append(_queue(reader, hold))
+            found[policy.name] = HeldQueues(queues, len(holds) > size, counts.is_complete)
+    return found
 
-    queues = []
-    for limiter, route, depth, since in deepest:
-        oldest = sa.select(tables.stages).where(
-            _stage.app == reader.app,
-            _stage.limiter == limiter,
-            _stage.route == route,
-            _stage.ready_at == since,
-        )
-        with suppress(Damaged):
-            [row] = bulk.read(reader.connection, tables.stages, oldest.limit(1))
-            run, stage = reader.run(row[0]), row_format.to_stage(row)
-            reason = WaitExplainer(reader, run, [stage]).of(stage)
-            queues.append(HeldQueue(stage.handler, depth, since, run.id, stage.position, reason))
-    return queues
+
+def held_by_route(reader: ViewReader, routes: list[str]) -> Counter[str]:
+    return HoldCounts(reader).by_route(routes) if reader.limiting_policies else Counter()
+
+
+def _queue(reader: ViewReader, hold: Hold) -> HeldQueue:
+    oldest = sa.select(_stage.run_id, _stage.position).where(
+        _stage.app == reader.app,
+        _stage.limiter == hold.oldest_in,
+        _stage.route == hold.route,
+        _stage.ready_at == hold.since,
+    )
+    run_id, position = hold.oldest or reader.connection.execute(oldest.limit(1)).one()
+    run = reader.run(run_id)
+    stage = stage_rows.at_position(reader, run, position)
+    explainer = WaitExplainer(reader, run, [stage])
+    reason = explainer.held(hold.limiter) or explainer.of(stage)
+    return HeldQueue(stage.handler, hold.depth, hold.since, run.id, position, reason)

@@ -11,11 +11,12 @@ from perdure_server.core.policies.rules import Policy, limiters_of
 from perdure_server.store import tables
 from perdure_server.store.queries import coordination
 from perdure_server.store.queries import policies as stored
+from perdure_server.views.fleet.hold_counts import HoldCounts
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.replies import fitting
 
 _LIMITERS_PER_READ = 500
-_stage, _limiter = tables.stages.c, tables.limiters.c
+_limiter = tables.limiters.c
 
 
 def list_policies(reader: ViewReader, request: wire.ListPoliciesRequest) -> wire.ListPoliciesResponse:
@@ -24,25 +25,17 @@ def list_policies(reader: ViewReader, request: wire.ListPoliciesRequest) -> wire
         data for _, name, data in stored.load(reader.connection, reader.app) if name > request.page_token
     ]
 
-    views = (_view(reader, wire.Policy.FromString(data)) for data in found)
+    holds = HoldCounts(reader)
+    views = (_view(reader, holds, wire.Policy.FromString(data)) for data in found)
     response = wire.ListPoliciesResponse(policies=fitting(views))
     if len(response.policies) < len(found):
         response.next_page_token = response.policies[-1].policy.name
     return response
 
 
-def held_by(reader: ViewReader, policy_name: str) -> sa.ColumnElement[bool]:
-    """Match the READY stages that wait at any of a policy's limiters."""
-    first, end = limiters_of(policy_name)
-    return sa.and_(
-        _stage.app == reader.app, _stage.limiter >= first, _stage.limiter < end, _stage.ready_at.is_not(None)
-    )
-
-
-def _view(reader: ViewReader, message: wire.Policy) -> wire.PolicyView:
+def _view(reader: ViewReader, holds: HoldCounts, message: wire.Policy) -> wire.PolicyView:
     policy = Policy(message)
-    held = reader.connection.scalar(sa.select(sa.func.count()).where(held_by(reader, message.name)))
-    view = wire.PolicyView(policy=message, held=held)
+    view = wire.PolicyView(policy=message, held=holds.of_policy(message.name))
     if policy.open_runs:
         queue = tables.admission_queues.c
         totals = sa.select(sa.func.sum(queue.held), sa.func.sum(queue.waiting))
@@ -50,13 +43,13 @@ def _view(reader: ViewReader, message: wire.Policy) -> wire.PolicyView:
             totals.where(coordination.is_queue_of_policy(reader.app, message.name))
         ).one()
         view.runs_under_way, view.runs_waiting = under_way or 0, waiting or 0
-    for limiter in _limiters(reader, message.name):
+    for limiter in each_limiter(reader, message.name):
         view.running += len(limiter.leases) if policy.concurrency else 0
         view.breaker_open |= limiter.is_tripped(policy)
     return view
 
 
-def _limiters(reader: ViewReader, policy_name: str) -> Iterator[Limiter]:
+def each_limiter(reader: ViewReader, policy_name: str) -> Iterator[Limiter]:
     """Yield a policy's limiters, reading a few at a time, since there is one for each value of its label."""
     first, end = limiters_of(policy_name)
     query = sa.select(_limiter.app, _limiter.name).where(_limiter.app == reader.app, _limiter.name < end)

@@ -110,13 +110,11 @@ def _outlines(
     waits = WaitExplainer(reader, run, stages, masker)
     previews = _previews(reader, run, stages, masker)
     parents = stage_rows.names(reader, run, {stage.parent for stage in stages if stage.parent is not None})
-    limiters = {stage.limiter for stage in stages if stage.limiter}
-    full_limiters = {limiter for limiter in limiters if policy_holds.is_full(reader, limiter)}
 
     for stage in stages:
         is_ready = stage.status is StageStatus.READY
         unserved = is_ready and not reader.serves(stage.route)
-        held = is_ready and stage.limiter in full_limiters
+        held = is_ready and policy_holds.holder(reader, run, stage) is not None
         yield wire.StageOutline(
             name=stage.name,
             handler=stage.handler,

@@ -18,7 +18,7 @@ from perdure_server.views.waiting.urgency import Condition, Obstacle
 
 _MOST_OF_A_STATUS = 2
 _MOST_UNSERVED_ROUTES = 20
-_MOST_LIMITERS_CHECKED = 10
+_MOST_QUEUES_CHECKED = 20
 _column = tables.stages.c
 
 Counts = Mapping[StageStatus, StatusCount]
@@ -88,14 +88,15 @@ def _unserved_routes(reader: ViewReader, run: Run, counts: Counts) -> Sequence[R
 
 def _first_held(reader: ViewReader, run: Run, counts: Counts) -> Sequence[int]:
     """Return the position of the first stage that a policy holds back, or nothing if there is no such stage."""
-    if StageStatus.READY not in counts:
+    if StageStatus.READY not in counts or not reader.limiting_policies:
         return []
     first = sa.func.min(_column.position)
-    query = sa.select(_column.limiter, first).where(_is_leasable(run, counts), _column.limiter != "")
-    query = query.group_by(_column.limiter).order_by(first).limit(_MOST_LIMITERS_CHECKED)
-    for limiter, position in reader.connection.execute(query).all():
-        if policy_holds.is_full(reader, limiter):
-            return [position]
+    query = sa.select(first).where(_is_leasable(run, counts))
+    query = query.group_by(_column.limiter, _column.route).order_by(first).limit(_MOST_QUEUES_CHECKED)
+    for batch in stage_rows.at_positions(reader, run, reader.connection.scalars(query).all()):
+        for stage in batch:
+            if policy_holds.holder(reader, run, stage):
+                return [stage.position]
     return []
 
 

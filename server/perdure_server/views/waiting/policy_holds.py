@@ -1,25 +1,37 @@
-"""Explains why a policy is holding back the stages that wait at one of its limiters."""
+"""Finds the limiter that holds a stage back, and explains why it does."""
 
 from collections.abc import Callable
 
-from perdure.v1 import policy_service_pb2 as wire
-from perdure_server.core.policies.rules import Policy, split_limiter
-from perdure_server.store import bulk, tables
+from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.store.queries import policies as stored
 from perdure_server.views.reader import ViewReader
 
 
+def holder(reader: ViewReader, run: Run, stage: Stage) -> str | None:
+    """Return the name of a full limiter that applies to a stage which waits for a worker, if there is one.
+
+    It need not be the limiter in whose queue the stage is, since a stage moves only when a worker asks for it.
+    """
+    if stage.ready_at is None or not reader.limiting_policies:
+        return None
+    if stage.limiter and is_full(reader, stage.limiter):
+        return stage.limiter
+    return next(
+        (name for name in reader.policies.effective(run, stage).limiters if is_full(reader, name)), None
+    )
+
+
 def is_full(reader: ViewReader, limiter_name: str) -> bool:
-    return why_held(reader, limiter_name, str) is not None
+    if limiter_name not in reader.full_limiters:
+        reader.full_limiters[limiter_name] = why_held(reader, limiter_name, str) is not None
+    return reader.full_limiters[limiter_name]
 
 
 def why_held(reader: ViewReader, limiter_name: str, show_time: Callable[[float], str]) -> str | None:
     """Return why the limiter lets no attempt begin, or None if it has room for one."""
-    definitions = bulk.select(
-        reader.connection, tables.policies, [(reader.app, split_limiter(limiter_name)[0])]
-    )
     limiters = stored.limiters(reader.connection, [(reader.app, limiter_name)])
-    policy = Policy(wire.Policy.FromString(definitions[0][2])) if definitions else None
+    policy = reader.policies.of_limiter(reader.app, limiter_name)
     if policy is None or not limiters or limiters[0].capacity(policy, reader.now):
         return None
 

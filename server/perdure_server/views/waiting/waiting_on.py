@@ -101,9 +101,12 @@ class WaitExplainer:
                 return _PAUSED
             case StageStatus.READY | StageStatus.SLEEPING if self._run.is_waiting:
                 return self.why_run_waits
-            case StageStatus.READY if stage.limiter and (held := self._held(stage.limiter)):
+            case StageStatus.READY if stage.limiter and (held := self.held(stage.limiter)):
                 return held
             case StageStatus.READY if self._reader.serves(stage.route):
+                limiter = policy_holds.holder(self._reader, self._run, stage)
+                if limiter and (held := self.held(limiter)):
+                    return held
                 wanted = routes.describe(stage.route)
                 return f"waiting for a free worker that serves {wanted}{self._stuck_handler(stage)}"
             case StageStatus.READY:
@@ -128,7 +131,8 @@ class WaitExplainer:
             case _:
                 return stage.kind.describe(self._run, stage, self)
 
-    def _held(self, limiter: str) -> str | None:
+    def held(self, limiter: str) -> str | None:
+        """Return the sentence for a stage that this limiter holds back, or None if the limiter has room."""
         name, value = split_limiter(limiter)
         if limiter not in self._why_held:
             self._why_held[limiter] = policy_holds.why_held(self._reader, limiter, self.time)
