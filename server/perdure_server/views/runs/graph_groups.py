@@ -26,6 +26,8 @@ class Member(NamedTuple):
     name: str
     handler: str
     status: StageStatus
+    # If the stage is a step of a child workflow, that child's name.
+    inside: str = ""
 
 
 @dataclass(eq=False)
@@ -62,9 +64,11 @@ def group_stages(stages: Sequence[Stage]) -> list[Column]:
 
     depths = _depths(order, prerequisites)
 
+    step_names: dict[int | None, str] = {stage.position: stage.name for stage in stages if stage.step}
     levels = defaultdict(list)
     for stage in stages:
-        levels[depths[stage.position]].append(Member(stage.position, stage.name, stage.handler, stage.status))
+        inside = step_names.get(stage.parent, "") if stage.step else ""
+        levels[depths[stage.position]].append(Member(stage.position, stage.name, stage.handler, stage.status, inside))
 
     group_keys = _GROUP_KEYS if len(stages) <= _MOST_UNGROUPED else _GROUP_KEYS[1:]
     columns = _limit_columns([_grouped(levels[depth], group_keys) for depth in sorted(levels)])
@@ -140,7 +144,7 @@ def _grouped(members: list[Member], group_keys: Sequence[Callable[[Member], Hash
     for group_key in group_keys:
         groups = defaultdict(list)
         for member in members:
-            groups[group_key(member)].append(member)
+            groups[bool(member.inside), group_key(member)].append(member)
         if len(groups) <= _MOST_ROWS:
             break
     return [Node(group) for group in groups.values()]

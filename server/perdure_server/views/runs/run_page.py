@@ -11,15 +11,17 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from perdure._shared import validation
-from perdure._shared.enums import StageStatus
+from perdure._shared import limits, validation
+from perdure._shared.enums import RunStatus, StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.outline_service_pb2 import SuggestedAction
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
+from perdure_server.core.payloads import Payload
 from perdure_server.masking.masker import Masker
 from perdure_server.store import tables
+from perdure_server.store.queries import payload_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import (
@@ -36,6 +38,8 @@ from perdure_server.views.waiting import actions, blockers
 ROWS_PER_PAGE = 50
 # This must be a multiple of `ROWS_PER_PAGE`, so that no page spans two windows.
 STAGES_PER_WINDOW = 2_000
+# A result must be masked whole, so a larger one is not read at every update of the page.
+_RESULT_BYTES = 128 * limits.KIB
 
 _column = tables.stages.c
 
@@ -63,9 +67,19 @@ class BlockerView(NamedTuple):
     actions: list[SuggestedAction]
 
 
+class RunResult(NamedTuple):
+    """The result of a completed run, which is the output of the stage at `position`."""
+
+    position: int
+    size: int
+    # None if the result is too large for the page.
+    text: str | None
+
+
 @dataclass(frozen=True)
 class RunPage:
     overview: wire.GetRunResponse
+    result: RunResult | None
     signals: list[signals.ListedSignal]
     counts: dict[StageStatus, int]
     run_actions: list[SuggestedAction]
@@ -114,6 +128,7 @@ def read_run_page(reader: ViewReader, stage_filter: StageFilter) -> RunPage:
     blocking = blockers.find(reader, run, by_status)
     return RunPage(
         overview=run_views.overview(reader, run, masker),
+        result=_result(reader, run, masker),
         signals=signals.listed(reader, run, masker),
         counts=counts,
         run_actions=blocking.run_actions,
@@ -129,6 +144,17 @@ def read_run_page(reader: ViewReader, stage_filter: StageFilter) -> RunPage:
         rerun_refusal=actions.rerun_refusal(reader, run),
         tail=read_tail(reader, run, stage_filter.stream) if run.last_offset else None,
     )
+
+
+def _result(reader: ViewReader, run: Run, masker: Masker) -> RunResult | None:
+    if run.status is not RunStatus.COMPLETED:
+        return None
+    size = stage_rows.at_position(reader, run, run.result_position).output_size
+    if size > _RESULT_BYTES:
+        return RunResult(run.result_position, size, None)
+    key = (run.id, run.result_position, Payload.OUTPUT.value)
+    text = payload_reads.payloads(reader.connection, [key])[key] if size else "null"
+    return RunResult(run.result_position, size, masker.json(text))
 
 
 def _blocker_views(

@@ -13,7 +13,7 @@ from perdure_server.store import tables
 from perdure_server.views import stage_rows
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.stage_rows import StatusCount
-from perdure_server.views.waiting import actions, policy_holds, urgency
+from perdure_server.views.waiting import actions, failure_causes, policy_holds, urgency
 from perdure_server.views.waiting.urgency import Condition, Obstacle
 
 _MOST_OF_A_STATUS = 2
@@ -106,11 +106,8 @@ def _is_leasable(run: Run, counts: Counts) -> sa.ColumnElement[bool]:
 
 
 def _cause_of_failure(reader: ViewReader, run: Run) -> Sequence[int]:
-    """Return the position of the stage that fails the run and, if that is a workflow, of its last failed step."""
+    """Return the position of the stage that fails the run and, if that is a workflow, of the step that failed it."""
     if run.failed_position is None:
         return []
-    if not stage_rows.at_position(reader, run, run.failed_position).is_workflow:
-        return [run.failed_position]
-
-    last_failed = stage_rows.last_children(reader, run, run.failed_position, 1, _column.status == "FAILED")
-    return [run.failed_position, *last_failed]
+    step = failure_causes.uncaught_step(reader, run, stage_rows.at_position(reader, run, run.failed_position))
+    return [run.failed_position] if step is None else [run.failed_position, step]

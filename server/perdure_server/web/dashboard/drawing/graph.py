@@ -40,6 +40,8 @@ class Box:
 
     node: Node | None
     lines: list[str] = field(default_factory=list)
+    # A further line, which says whose steps the node's stages are, if they are those of a child workflow.
+    owner: str = ""
     before: list["Box"] = field(default_factory=list)
     after: list["Box"] = field(default_factory=list)
     x: float = 0
@@ -48,7 +50,7 @@ class Box:
 
     @property
     def height(self) -> int:
-        return (len(self.lines) + 1) * _LINE_HEIGHT + _PADDING + 4 if self.node else 0
+        return (len(self.lines) + bool(self.owner) + 1) * _LINE_HEIGHT + _PADDING + 4 if self.node else 0
 
     @property
     def counts(self) -> list[tuple[StageStatus, int]]:
@@ -66,7 +68,7 @@ class Box:
 
     @property
     def text_width(self) -> float:
-        widths = [cell_len(line) * _CELL_WIDTH for line in self.lines]
+        widths = [cell_len(line) * _CELL_WIDTH for line in (*self.lines, self.owner)]
         return max(*widths, _ICON_WIDTH + len(self.caption) * _CAPTION_WIDTH) if self.node else 0
 
 
@@ -112,7 +114,7 @@ def _boxes(columns: list[Column], prefix: str) -> list[list[Box]]:
 
     for index, column in enumerate(columns):
         for node in column:
-            box = Box(node, _lines(_title(node, prefix)))
+            box = Box(node, _lines(_title(node, prefix)), _owner(node, prefix))
             for earlier in node.after:
                 first, track = tracks[earlier]
                 while first + len(track) < index:
@@ -187,6 +189,15 @@ def _title(node: Node, prefix: str) -> str:
     if len(shared) > _LINE_CELLS and (words_first := re.match(r"[\w-]+?(?=[_-][0-9])", shared)):
         return f"{words_first[0]}…"
     return shared if len(shared) > 2 else f"{names[0]} … {names[-1]}"
+
+
+def _owner(node: Node, prefix: str) -> str:
+    owners = {member.inside for member in node.members}
+    if "" in owners:
+        return ""
+    if len(owners) > 1:
+        return f"in {len(owners):,} child workflows"
+    return f"in {_last_line_of(owners.pop().removeprefix(prefix))}"
 
 
 def _lines(title: str) -> list[str]:
