@@ -43,7 +43,7 @@ _ACTIONS = {
     "approve": Action("ApproveStage", partial(_decision, "comment"), needs_stage=True),
     "reject": Action("RejectStage", partial(_decision, "reason"), needs_stage=True),
     "signal": Action(
-        "SignalRun", lambda form: {"name": form.get("name"), "payload_json": _text(form, "payload")}
+        "SignalRun", lambda form: {"name": _text(form, "name"), "payload_json": _text(form, "payload")}
     ),
     "cancel": Action("CancelRun", lambda form: {"force": "force" in form}),
     "pause": Action("PauseRun"),
@@ -67,7 +67,7 @@ async def act(req: PageRequest) -> Response:
     refusal = None
     if req.form is not None:
         try:
-            done = await _do(req, name, req.form, stage.name if stage else "")
+            done = await _do(req, name, req.form, stage)
             return redirect(link(f"/runs/{req.run_id}", done=done))
         except (InvalidRequest, Conflict, Unavailable) as error:
             refusal = error
@@ -95,13 +95,16 @@ async def _read(
     return found.run, found.stage
 
 
-async def _do(req: PageRequest, name: str, form: QueryParams, stage: str) -> str:
+async def _do(req: PageRequest, name: str, form: QueryParams, stage: run_pb2.StageView | None) -> str:
     """Call the action's RPC. Return the `done` parameter, which selects the notice on the run's page."""
     action = _ACTIONS[name]
     request_type = getattr(wire, f"{action.method}Request")
     request = request_type(run_id=req.run_id, request_id=form.get("request_id"), **action.fields(form))
-    if hasattr(request, "stage"):
-        request.stage = stage
+    if stage and hasattr(request, "stage"):
+        request.stage = stage.name
+    # A wait's own name may begin or end with a space, and must then stay as it is.
+    if name == "signal" and stage and stage.signal and request.name == stage.signal.strip():
+        request.name = stage.signal
     seen_version = filters.parse_version(form.get("seen_version", ""))
     if seen_version is not None and hasattr(request, "seen_version"):
         request.seen_version = seen_version
