@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from perdure import Pipeline, Retry
+from perdure import Pipeline, Policy, Retry
 
 pytestmark = pytest.mark.slow
 
@@ -101,3 +101,36 @@ def test_filtering_again_keeps_what_came_in_the_url(page):
     page.goto("/?status=failed&status=CANCELLED&from=2030-01-02&to=2030-01-03T10:00:05%2B01:00")
     page.get_by_role("button", name="Filter").click()
     expect(page).to_have_url("/?status=FAILED%2CCANCELLED&from=2030-01-02T00%3A00&to=2030-01-03T09%3A00%3A05")
+
+
+def test_the_focus_stays_on_its_link_when_rows_without_ids_move(site, page):
+    site.client.schedules.put("nightly", Pipeline("p").sleep("z", 600), every=86400, overlap="allow")
+    first = site.client.schedules.trigger("nightly")
+    page.goto("/schedule?name=nightly")
+    page.get_by_role("link", name=first.id).focus()
+
+    second = site.client.schedules.trigger("nightly")
+    expect(page.get_by_role("link", name=second.id)).to_be_visible()
+    expect(page.get_by_role("link", name=first.id)).to_be_focused()
+
+
+def test_the_focus_stays_in_a_row_that_another_overtakes(site, page):
+    site.client.policies.put(Policy("one", handler="a", concurrency=1))
+    site.client.start_many([Pipeline("p").stage("s", "a")] * 2)
+    site.raw.lease("a")
+    site.start("b")
+    page.goto("/workers")
+    page.locator("#route-a a").focus()
+
+    site.start("b")
+    expect(page.locator("[id^=route-] code")).to_have_text(["b", "a"])
+    expect(page.locator("#route-a a")).to_be_focused()
+
+
+def test_many_labels_leave_a_log_line_most_of_its_width(site, page):
+    labels = {f"label-{number}": "a-long-value" for number in range(20)}
+    site.client.log("hello " * 40, labels=labels)
+    page.goto("/logs")
+
+    line, tags = (page.locator(f".log .{part}").bounding_box() for part in ("line", "tags"))
+    assert line["width"] > tags["width"]

@@ -1,6 +1,7 @@
 """Views of schedules and their ticks."""
 
 from itertools import islice
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -8,7 +9,7 @@ from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest, NotFound
 from perdure.v1 import schedule_service_pb2 as wire
 from perdure_server.core.schedules import ticking, timing
-from perdure_server.core.schedules.ticking import Schedule
+from perdure_server.core.schedules.ticking import Schedule, Tick
 from perdure_server.store import tables
 from perdure_server.store.queries import schedules as stored
 from perdure_server.views.reader import ViewReader
@@ -18,6 +19,19 @@ _LARGEST_PAGE = 1_000
 _SCHEDULES_PER_PAGE = 500
 
 _column = tables.schedules.c
+
+
+class PastTick(NamedTuple):
+    tick: wire.Tick
+    is_manual: bool
+    is_backfilled: bool
+    # False if the tick started no run, or if its run has been deleted.
+    has_run: bool
+
+
+class PastTicks(NamedTuple):
+    ticks: list[PastTick]
+    next_page_token: str
 
 
 def get_schedule(reader: ViewReader, request: wire.GetScheduleRequest) -> wire.GetScheduleResponse:
@@ -32,11 +46,12 @@ def get_schedule(reader: ViewReader, request: wire.GetScheduleRequest) -> wire.G
 def list_schedules(reader: ViewReader, request: wire.ListSchedulesRequest) -> wire.ListSchedulesResponse:
     validation.check_text(request.page_token, "page_token")
     query = sa.select(tables.schedules).where(_column.app == reader.app, _column.name > request.page_token)
-    found = reader.connection.execute(query.order_by(_column.name).limit(_SCHEDULES_PER_PAGE)).all()
+    found = reader.connection.execute(query.order_by(_column.name).limit(_SCHEDULES_PER_PAGE + 1)).all()
+    page = found[:_SCHEDULES_PER_PAGE]
 
     return wire.ListSchedulesResponse(
-        schedules=[ticking.view(Schedule(*row)) for row in found],
-        next_page_token=found[-1].name if len(found) == _SCHEDULES_PER_PAGE else None,
+        schedules=[ticking.view(Schedule(*row)) for row in page],
+        next_page_token=page[-1].name if len(found) > len(page) else None,
     )
 
 
@@ -47,6 +62,26 @@ def first_names(reader: ViewReader, count: int) -> list[str]:
 
 
 def list_ticks(reader: ViewReader, request: wire.ListTicksRequest) -> wire.ListTicksResponse:
+    found, next_token = _page_of_ticks(reader, request)
+    return wire.ListTicksResponse(ticks=map(_tick_view, found), next_page_token=next_token)
+
+
+def past_ticks(reader: ViewReader, request: wire.ListTicksRequest) -> PastTicks:
+    """Return what `list_ticks` does, and for the dashboard also where each tick came from and if its run exists."""
+    found, next_token = _page_of_ticks(reader, request)
+    run = tables.runs.c
+    started = [tick.run_id for tick in found if tick.run_id]
+    kept = set(reader.connection.scalars(sa.select(run.id).where(run.id.in_(started))))
+    return PastTicks(
+        [
+            PastTick(_tick_view(tick), bool(tick.trigger_id), tick.backfilled, tick.run_id in kept)
+            for tick in found
+        ],
+        next_token,
+    )
+
+
+def _page_of_ticks(reader: ViewReader, request: wire.ListTicksRequest) -> tuple[list[Tick], str]:
     tick = tables.ticks.c
     query = sa.select(tables.ticks).where(stored.of_schedule(reader.app, _named(reader, request.name).name))
     if request.page_token:
@@ -56,18 +91,19 @@ def list_ticks(reader: ViewReader, request: wire.ListTicksRequest) -> wire.ListT
 
     size = page_size(request.page_size, default=_LARGEST_PAGE, largest=_LARGEST_PAGE)
     found = stored.read_ticks(
-        reader.connection, query.order_by(tick.scheduled_for.desc(), tick.trigger_id.desc()).limit(size)
+        reader.connection, query.order_by(tick.scheduled_for.desc(), tick.trigger_id.desc()).limit(size + 1)
     )
+    page = found[:size]
+    return page, f"{page[-1].scheduled_for!r} {page[-1].trigger_id}" if len(found) > size else ""
 
-    response = wire.ListTicksResponse()
-    for row in found:
-        outcome = f"TICK_OUTCOME_{row.outcome}"
-        response.ticks.add(
-            scheduled_for=timestamp(row.scheduled_for), outcome=outcome, run_id=row.run_id, reason=row.reason
-        )
-    if len(found) == size:
-        response.next_page_token = f"{found[-1].scheduled_for!r} {found[-1].trigger_id}"
-    return response
+
+def _tick_view(tick: Tick) -> wire.Tick:
+    return wire.Tick(
+        scheduled_for=timestamp(tick.scheduled_for),
+        outcome=f"TICK_OUTCOME_{tick.outcome}",
+        run_id=tick.run_id,
+        reason=tick.reason,
+    )
 
 
 def _named(reader: ViewReader, name: str) -> Schedule:

@@ -68,7 +68,9 @@ def group_stages(stages: Sequence[Stage]) -> list[Column]:
     levels = defaultdict(list)
     for stage in stages:
         inside = step_names.get(stage.parent, "") if stage.step else ""
-        levels[depths[stage.position]].append(Member(stage.position, stage.name, stage.handler, stage.status, inside))
+        levels[depths[stage.position]].append(
+            Member(stage.position, stage.name, stage.handler, stage.status, inside)
+        )
 
     group_keys = _GROUP_KEYS if len(stages) <= _MOST_UNGROUPED else _GROUP_KEYS[1:]
     columns = _limit_columns([_grouped(levels[depth], group_keys) for depth in sorted(levels)])

@@ -23,7 +23,9 @@ def uncaught_step(reader: ViewReader, run: Run, workflow: Stage) -> int | None:
         return None
     error, failed_at = run_pb2.Error.FromString(workflow.error), workflow.workflow.failed_at
     positions = {
-        *stage_rows.positions(reader, run, _STEPS_CHECKED, stage_rows.children_of(workflow.position), _HAS_FAILED),
+        *stage_rows.positions(
+            reader, run, _STEPS_CHECKED, stage_rows.children_of(workflow.position), _HAS_FAILED
+        ),
         *stage_rows.last_children(reader, run, workflow.position, _STEPS_CHECKED, _HAS_FAILED),
     }
     alike = [

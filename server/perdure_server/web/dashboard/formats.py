@@ -1,4 +1,4 @@
-"""Template filters that format values for people. Times are in UTC, as they are in `waiting_on`."""
+"""Template filters that format values for people. Times are in UTC, as in `waiting_on`, unless a zone is given."""
 
 import json
 import re
@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from perdure._shared.errors import InvalidRequest
 from perdure._shared.validation import JSON_STRING
+from perdure._shared.zones import zone
 from perdure.v1 import policy_service_pb2
 from perdure.v1.schedule_service_pb2 import Timing
 from perdure_server.core.attempts.failures import max_retries
@@ -38,11 +40,23 @@ def clock(time: Time, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
     return datetime.fromtimestamp(seconds(time), UTC).strftime(form)
 
 
+def local_clock(time: Time, timezone: str) -> str:
+    """Write a time in a zone. The result is empty for UTC, or if this machine cannot write the time in that zone."""
+    if timezone in ("", "UTC"):
+        return ""
+    try:
+        return datetime.fromtimestamp(seconds(time), zone(timezone)).strftime("%Y-%m-%d %H:%M:%S %Z")
+    except (InvalidRequest, OverflowError):
+        return ""
+
+
 def ago(time: Time, now: float) -> str:
     passed = now - seconds(time)
     if abs(passed) < 1:
         return "now"
-    return f"{duration(passed, 1)} ago" if passed > 0 else f"in {duration(-passed, 1)}"
+    # With one unit, 47 hours would read as "1 d".
+    length = duration(abs(passed), 2 if abs(passed) >= 3600 else 1)
+    return f"{length} ago" if passed > 0 else f"in {length}"
 
 
 def dollars(amount: float) -> str:

@@ -42,6 +42,7 @@ TEMPLATES.filters.update(
     duration=duration,
     enum=formats.enum_name,
     iso=formats.iso,
+    local_clock=formats.local_clock,
     number="{:,}".format,
     pretty=formats.pretty_json,
     run_title=run_title,

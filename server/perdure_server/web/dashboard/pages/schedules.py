@@ -4,6 +4,7 @@ from starlette.responses import Response
 
 from perdure._shared.errors import NotFound
 from perdure.v1 import schedule_service_pb2 as wire
+from perdure_server.views.fleet.schedules import past_ticks
 from perdure_server.web.dashboard.page_request import PageRequest, link, redirect
 
 _UPCOMING = 5
@@ -24,7 +25,7 @@ async def schedule(req: PageRequest) -> Response:
         "schedule.html",
         schedule=found.schedule,
         upcoming=found.upcoming,
-        past=await req.call("ListTicks", past),
+        past=await req.view(past_ticks, past),
     )
 
 

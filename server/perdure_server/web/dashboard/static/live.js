@@ -13,7 +13,28 @@ let isSwitchedOn = true;
 let isOffline = false;
 let timer;
 
+// If the update replaces the focused element, or turns it into another, the focus goes to the element that now has its
+// meaning.
 function morph(old, fresh) {
+  const focused = old.contains(document.activeElement) ? document.activeElement : null;
+  if (!focused) return morphNode(old, fresh);
+
+  const meaning = meaningOf(focused);
+  const alike = () => [...old.querySelectorAll(focused.localName)].filter((each) => meaningOf(each) === meaning);
+  const place = alike().indexOf(focused);
+  morphNode(old, fresh);
+  if (document.activeElement === focused && meaningOf(focused) === meaning) return;
+
+  const found = alike();
+  (found[place] ?? found.at(-1))?.focus({ preventScroll: true });
+}
+
+function meaningOf(element) {
+  const attributes = ["href", "name", "formaction"].map((name) => element.getAttribute(name));
+  return JSON.stringify([idOf(element.closest("[id]")), element.form?.getAttribute("action"), ...attributes]);
+}
+
+function morphNode(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
     return;
@@ -29,8 +50,8 @@ function morph(old, fresh) {
   morphChildren(old, fresh);
 }
 
-// Children with an id are matched by id. A matched child is never moved, since moving it would take its focus
-// away.
+// Children with an id are matched by id. The child that has the focus is never moved, since moving it would take the
+// focus away.
 function morphChildren(old, fresh) {
   const freshIds = new Set([...fresh.children].map(idOf));
   for (const child of [...old.children]) {
@@ -41,10 +62,13 @@ function morphChildren(old, fresh) {
   let next = old.firstChild;
   for (const child of [...fresh.childNodes]) {
     const match = kept.get(idOf(child));
-    while (match && next && next !== match) next = removeAndAdvance(next);
+    while (match?.isConnected && next && next !== match && !next.contains(document.activeElement)) {
+      next = removeAndAdvance(next);
+    }
+    if (match && next !== match) next = old.insertBefore(match, next);
 
     if (next && next.nodeName === child.nodeName && idOf(next) === idOf(child)) {
-      morph(next, child);
+      morphNode(next, child);
       next = next.nextSibling;
     } else {
       old.insertBefore(child, next);
