@@ -98,7 +98,8 @@ def test_a_count_that_may_be_too_low_says_so(cluster, name):
     cluster.client.policies.put(Policy(name, handler=name, concurrency=1, pipeline="p"))
     cluster.start(Pipeline("p").add(*(Stage(f"s{n}", name, depends_on=[]) for n in range(MOST_CHECKED + 2))))
     cluster.raw.lease(name)
-    assert "More may be held" in get(cluster.server, "/policies").text
+    for path in ("/policies", "/workers"):
+        assert "More may be held" in get(cluster.server, path).text
 
     cluster.client.policies.put(Policy(name, handler=name, concurrency=1))
     assert "More may be held" not in get(cluster.server, "/policies").text

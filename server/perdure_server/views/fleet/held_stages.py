@@ -43,6 +43,11 @@ class HeldQueues(NamedTuple):
     is_complete: bool
 
 
+class HeldByRoute(NamedTuple):
+    counts: Counter[str]
+    is_complete: bool
+
+
 def held_queues(reader: ViewReader, excerpt: Excerpt | None) -> dict[str, HeldQueues]:
     """Return the deepest queues of each policy that limits stages, by the policy's name."""
     only, offset, size = excerpt or Excerpt()
@@ -58,8 +63,11 @@ def held_queues(reader: ViewReader, excerpt: Excerpt | None) -> dict[str, HeldQu
     return found
 
 
-def held_by_route(reader: ViewReader, routes: list[str]) -> Counter[str]:
-    return HoldCounts(reader).by_route(routes) if reader.limiting_policies else Counter()
+def held_by_route(reader: ViewReader, routes: list[str]) -> HeldByRoute:
+    if not reader.limiting_policies:
+        return HeldByRoute(Counter(), is_complete=True)
+    holds = HoldCounts(reader)
+    return HeldByRoute(holds.by_route(routes), holds.is_complete)
 
 
 def _queue(reader: ViewReader, hold: Hold) -> HeldQueue:

@@ -31,6 +31,7 @@ async def workers(req: PageRequest) -> Response:
         backlog=waiting,
         queues=[*queues, *(QueueView(name, 0, 0, 0) for name in sorted(former.keys() - known))],
         former=former,
+        most_checked=MOST_CHECKED,
         overdue=req.backend.workers.overdue(req.caller.app),
         held=await req.view(held_by_route, [queue.route for queue in queues if queue.depth]),
         versions=await req.view(of_versioned_workflows, None),
