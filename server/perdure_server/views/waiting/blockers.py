@@ -13,12 +13,12 @@ from perdure_server.store import tables
 from perdure_server.views import stage_rows
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.stage_rows import StatusCount
-from perdure_server.views.waiting import actions, policy_holds, urgency
+from perdure_server.views.waiting import actions, failure_causes, policy_holds, urgency
 from perdure_server.views.waiting.urgency import Condition, Obstacle
 
 _MOST_OF_A_STATUS = 2
 _MOST_UNSERVED_ROUTES = 20
-_MOST_LIMITERS_CHECKED = 10
+_MOST_QUEUES_CHECKED = 20
 _column = tables.stages.c
 
 Counts = Mapping[StageStatus, StatusCount]
@@ -88,14 +88,15 @@ def _unserved_routes(reader: ViewReader, run: Run, counts: Counts) -> Sequence[R
 
 def _first_held(reader: ViewReader, run: Run, counts: Counts) -> Sequence[int]:
     """Return the position of the first stage that a policy holds back, or nothing if there is no such stage."""
-    if StageStatus.READY not in counts:
+    if StageStatus.READY not in counts or not reader.limiting_policies:
         return []
     first = sa.func.min(_column.position)
-    query = sa.select(_column.limiter, first).where(_is_leasable(run, counts), _column.limiter != "")
-    query = query.group_by(_column.limiter).order_by(first).limit(_MOST_LIMITERS_CHECKED)
-    for limiter, position in reader.connection.execute(query).all():
-        if policy_holds.is_full(reader, limiter):
-            return [position]
+    query = sa.select(first).where(_is_leasable(run, counts))
+    query = query.group_by(_column.limiter, _column.route).order_by(first).limit(_MOST_QUEUES_CHECKED)
+    for batch in stage_rows.at_positions(reader, run, reader.connection.scalars(query).all()):
+        for stage in batch:
+            if policy_holds.holder(reader, run, stage):
+                return [stage.position]
     return []
 
 
@@ -105,11 +106,8 @@ def _is_leasable(run: Run, counts: Counts) -> sa.ColumnElement[bool]:
 
 
 def _cause_of_failure(reader: ViewReader, run: Run) -> Sequence[int]:
-    """Return the position of the stage that fails the run and, if that is a workflow, of its last failed step."""
+    """Return the position of the stage that fails the run and, if that is a workflow, of the step that failed it."""
     if run.failed_position is None:
         return []
-    if not stage_rows.at_position(reader, run, run.failed_position).is_workflow:
-        return [run.failed_position]
-
-    last_failed = stage_rows.last_children(reader, run, run.failed_position, 1, _column.status == "FAILED")
-    return [run.failed_position, *last_failed]
+    step = failure_causes.uncaught_step(reader, run, stage_rows.at_position(reader, run, run.failed_position))
+    return [run.failed_position] if step is None else [run.failed_position, step]

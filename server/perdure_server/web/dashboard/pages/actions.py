@@ -14,7 +14,7 @@ from perdure._shared.errors import Conflict, InvalidRequest, NotFound, PerdureEr
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.views.replies import timestamp
-from perdure_server.views.runs import run_views
+from perdure_server.views.runs import decisions, run_views
 from perdure_server.views.runs.stage_page import StageAddress, read_stage_page
 from perdure_server.web.dashboard import filters
 from perdure_server.web.dashboard.formats import enum_name
@@ -43,7 +43,7 @@ _ACTIONS = {
     "approve": Action("ApproveStage", partial(_decision, "comment"), needs_stage=True),
     "reject": Action("RejectStage", partial(_decision, "reason"), needs_stage=True),
     "signal": Action(
-        "SignalRun", lambda form: {"name": form.get("name"), "payload_json": _text(form, "payload")}
+        "SignalRun", lambda form: {"name": _text(form, "name"), "payload_json": _text(form, "payload")}
     ),
     "cancel": Action("CancelRun", lambda form: {"force": "force" in form}),
     "pause": Action("PauseRun"),
@@ -67,7 +67,9 @@ async def act(req: PageRequest) -> Response:
     refusal = None
     if req.form is not None:
         try:
-            done = await _do(req, name, req.form, stage.name if stage else "")
+            done = await _do(req, name, req.form, stage)
+            if name in ("approve", "reject") and stage and await _came_second(req, req.form, stage):
+                return redirect(link(f"/runs/{req.run_id}", done=f"{name}_again", decided=stage.position))
             return redirect(link(f"/runs/{req.run_id}", done=done))
         except (InvalidRequest, Conflict, Unavailable) as error:
             refusal = error
@@ -95,19 +97,31 @@ async def _read(
     return found.run, found.stage
 
 
-async def _do(req: PageRequest, name: str, form: QueryParams, stage: str) -> str:
+async def _do(req: PageRequest, name: str, form: QueryParams, stage: run_pb2.StageView | None) -> str:
     """Call the action's RPC. Return the `done` parameter, which selects the notice on the run's page."""
     action = _ACTIONS[name]
     request_type = getattr(wire, f"{action.method}Request")
     request = request_type(run_id=req.run_id, request_id=form.get("request_id"), **action.fields(form))
-    if hasattr(request, "stage"):
-        request.stage = stage
+    if stage and hasattr(request, "stage"):
+        request.stage = stage.name
+    # A wait's own name may begin or end with a space, and must then stay as it is.
+    if name == "signal" and stage and stage.signal and request.name == stage.signal.strip():
+        request.name = stage.signal
     seen_version = filters.parse_version(form.get("seen_version", ""))
     if seen_version is not None and hasattr(request, "seen_version"):
         request.seen_version = seen_version
 
     response = await req.call(action.method, request)
     return enum_name(response, "result").lower() if name == "signal" else name
+
+
+async def _came_second(req: PageRequest, form: QueryParams, stage: run_pb2.StageView) -> bool:
+    """Return whether a decision only repeated an earlier one, which the server accepts without recording it.
+
+    `stage` was read before the decision was sent, so another person's decision may have come in between.
+    """
+    sent = decisions.SentDecision(req.run_id, stage.position, _text(form, "by"), _text(form, "note"))
+    return stage.HasField("decision") or await req.view(decisions.has_another, sent)
 
 
 async def _preview(req: PageRequest, stage: str) -> dict[str, Any]:
