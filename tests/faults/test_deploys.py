@@ -70,11 +70,12 @@ class Fleet:
         self.for_each(run_ids or self.run_ids, lambda client, each: AsyncRun(client, each).signal("go", step))
 
     def await_step(self, step, count):
-        """Wait until so many runs have done the step, and check all the while that none is stalled."""
+        """Wait until so many runs have done the step and await their next signal. None may stall meanwhile."""
+        signal_waits = "SELECT count(*) FROM perdure_stages WHERE status = 'WAITING_FOR_SIGNAL'"
 
         def is_done():
             assert self.count("STALLED") == 0
-            return self.done(step) == count
+            return self.done(step) == count and execute(self._db, signal_waits) == [(count,)]
 
         wait_until(is_done, f"{count} runs to do step {step}", seconds=120)
 

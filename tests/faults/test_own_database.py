@@ -87,11 +87,12 @@ def test_an_attempt_waits_for_a_frozen_one_that_has_begun_its_transaction(postgr
     workers = [bank.worker(), bank.worker()]
     run = bank.start([{"number": 1, "moment": "inside", "signal": "SIGSTOP"}])
 
+    # PostgreSQL reads a session's query a moment before its wait, so one look may show the query before this one.
     waiting = (
-        "SELECT query FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND datname = current_database()"
+        "SELECT pid FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND datname = current_database()"
+        " AND starts_with(query, 'INSERT INTO perdure_transactions')"
     )
-    [(query,)] = wait_until(lambda: execute(bank.url, waiting), "the second attempt to wait")
-    assert query.startswith("INSERT INTO perdure_transactions")
+    assert len(wait_until(lambda: execute(bank.url, waiting), "the second attempt to wait")) == 1
     for each in workers:
         each.send(signal.SIGCONT)
 

@@ -43,7 +43,8 @@ def chain(steps, handler=increment):
 class Transaction:
     """What SQLite ran from one BEGIN to its COMMIT or ROLLBACK, or one statement outside any transaction."""
 
-    # Without the BEGIN and the COMMIT or ROLLBACK.
+    # Without the BEGIN and the COMMIT or ROLLBACK. The first reads which encryption key to use, since
+    # `perdure db rekey` may change that at any time.
     statements: list = field(default_factory=list)
     rows_written: int = 0
 
@@ -54,7 +55,7 @@ class Transaction:
 
     @property
     def only_reads_keys(self):
-        return len(self.statements) == 1 and "FROM perdure_keys" in self.statements[0]
+        return len(self.statements) == 2 and "FROM perdure_keys" in self.statements[1]
 
 
 class Costs:
@@ -125,7 +126,7 @@ def test_a_pipelines_stage_is_one_call_and_one_commit_of_three_rows(client, cost
     assert costs.calls["ReportResults"] == len(costs.of_results()) == STEPS
     assert costs.calls["Lease"] <= 3
     # The rows are the run's, the ended stage's and the next stage's.
-    assert set(costs.of_results()[1:-1]) == {(2, 3)}
+    assert set(costs.of_results()[1:-1]) == {(3, 3)}
     assert len(costs.others_between_results()) < FEWER_THAN_ONE_PER_STEP
 
 
@@ -139,7 +140,7 @@ def test_a_local_step_is_one_call_and_one_commit_of_three_rows(client, costs, mo
     assert costs.calls["Lease"] <= 3
     assert costs.calls["ReadTask"] == 0
     # The step's row is new. The run's row and the workflow's row are updated.
-    assert set(costs.of_results()) == {(2, 3)}
+    assert set(costs.of_results()) == {(3, 3)}
     assert len(costs.others_between_results()) < FEWER_THAN_ONE_PER_STEP
 
 
@@ -151,7 +152,7 @@ def test_a_dispatched_step_is_two_calls_and_two_commits(client, costs, monkeypat
     assert costs.calls["Lease"] <= 3
     assert costs.calls["ReadTask"] == 0
     # The turn's commit also has a row for its attempt.
-    assert set(costs.of_results()[1:-1]) == {(2, 3), (3, 4)}
+    assert set(costs.of_results()[1:-1]) == {(3, 3), (4, 4)}
     assert len(costs.others_between_results()) < FEWER_THAN_ONE_PER_STEP
 
 
@@ -160,4 +161,4 @@ def test_results_that_come_together_share_their_commit_and_its_statements(client
     with closing(Raw(client.address)) as raw:
         assert len(raw.succeed_and_lease(raw.lease_all())) == 10
 
-    assert costs.of_results() == [(2, 30)]
+    assert costs.of_results() == [(3, 30)]
