@@ -86,7 +86,8 @@ def test_the_recording_holds_every_status_of_the_release(recorded):
 
 
 def test_the_views_show_what_they_showed(opened, recorded):
-    assert list(differences(recorded["views"], opened.views())) == []
+    # The policy "one at a time" holds a stage, which the release counted only once a worker had asked for it.
+    assert list(differences(recorded["views"], opened.views())) == [".policies[2].held was 0, and is 1"]
 
 
 def test_the_exported_histories_replay(recorded):
