@@ -145,3 +145,13 @@ def test_rejections_are_set_apart_and_rerun_only_when_asked_for(cluster, name):
     assert get(
         cluster.server, "/all/rerun" + group_of(cluster.server, f"rejected in {name}")[1:]
     ).run_ids == [rejected.id]
+
+
+def test_the_list_does_not_count_a_cancelled_runs_stages_as_done(cluster, name):
+    def stages():
+        return re.search('data-label="Stages">(.*?)<', get(cluster.server, "/", name=name).html)[1]
+
+    run = start(cluster, name)
+    assert stages() == "0/1"
+    run.cancel()
+    assert stages() == "1"
