@@ -150,7 +150,7 @@ def test_a_group_of_failures_is_rerun_and_a_filtered_list_is_cancelled(site, pag
     busy, bad = [site.start(send, "BUSY") for _ in range(3)], site.start(send, "BAD")
     naps = {shop: site.start(Pipeline("nap", labels={"shop": shop}).sleep("z", 600)) for shop in ("eu", "us")}
 
-    press(page, "3 runs failed in send with BUSY")
+    press(page, "3 runs failed in send with BUSY at test_actions.py:send")
     press(page, "Rerun all…")
     press(page, "Rerun 3 runs")
     expect(page.locator("h1")).to_have_text("Reran 3 runs")
