@@ -3,7 +3,7 @@
 import pytest
 
 from lib.processes import wait_until
-from perdure import App, Context, DataLoss, Pipeline, TickOutcome
+from perdure import App, Context, DataLoss, Pipeline, Policy, Retry, TickOutcome
 from tests.support import web
 from tests.support.cluster import execute, perdure
 
@@ -142,3 +142,25 @@ def test_a_damaged_schedule_fails_only_its_own_ticks(serve, db, new_key_file):
     assert "altered or damaged" in failed.reason
     cluster.serve(app)
     assert start(cluster.client, "n").result(60) == "nnnnn"
+
+
+def test_a_damaged_run_hides_no_other_from_a_group_of_failures_or_a_policys_count(serve, db, new_key_file):
+    cluster = serve(KEY, new_key_file())
+    client = cluster.client
+    failed = [
+        client.start(Pipeline("p").stage("s", "fails", retry=Retry(0)), secrets={"b": f"secret {number}"})
+        for number in range(3)
+    ]
+    for _ in failed:
+        cluster.raw.fail(cluster.raw.lease("fails"), code="BUSY")
+    assert [run.wait(60).status for run in failed] == ["FAILED"] * 3
+    client.policies.put(Policy("one", pipeline="held", concurrency=1))
+    running = client.start(Pipeline("held").stage("s", "busy"))
+    cluster.raw.lease("busy")
+    held = [client.start(Pipeline("held").stage("s", "unserved")) for _ in range(3)]
+
+    donor, _, newest = sorted(failed, key=lambda run: run.id)
+    swap_in(db, "masks", "secret", newest, donor)
+    swap_in(db, "stages", "state", held[0], running)
+    assert "3 runs failed in fails with BUSY" in web.get(cluster.server, "/").text
+    assert [policy.held for policy in client.policies.list()] == [2]

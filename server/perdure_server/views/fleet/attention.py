@@ -18,6 +18,7 @@ from perdure_server.views.runs import stage_views
 _MOST_SHOWN = 3
 _MOST_GROUPS = 50
 _stage, _run = tables.stages.c, tables.runs.c
+_CAUSE = (_run.failed_handler, _run.failed_code, _run.failed_step, _run.failed_type, _run.failed_place)
 
 
 class WaitingStage(NamedTuple):
@@ -125,31 +126,31 @@ def _first_queued_run(reader: ViewReader, route: str) -> str:
 
 def _failures(reader: ViewReader) -> list[FailureGroup]:
     latest = sa.func.max(_run.ended_at)
-    cause = (_run.failed_handler, _run.failed_code, _run.failed_step, _run.failed_type, _run.failed_place)
     query = (
-        sa.select(*cause, sa.func.count(), latest, sa.func.max(_run.id))
+        sa.select(*_CAUSE, sa.func.count(), latest, sa.func.max(_run.id))
         .where(_run.app == reader.app, _run.failed_code.is_not(None))
-        .group_by(*cause)
+        .group_by(*_CAUSE)
         .order_by(latest.desc())
     )
 
     groups = []
-    for handler, code, step, kind, place, count, latest_at, run_id in reader.connection.execute(
-        query.limit(_MOST_GROUPS)
-    ).all():
+    for *cause, count, latest_at, newest_id in reader.connection.execute(query.limit(_MOST_GROUPS)).all():
         # What the error says is masked with the secrets of one run of the group. If that leaves it readable, then that
         # run's own page shows it too, so nothing more is revealed.
-        with suppress(Damaged):
-            masked = Masker.of_run(reader.connection, run_id).text
-            groups.append(
-                FailureGroup(
-                    handler,
-                    masked(code),
-                    step or "",
-                    masked(kind or ""),
-                    masked(place or ""),
-                    count,
-                    latest_at,
-                )
-            )
+        if masker := _masker_of_group(reader, cause, newest_id):
+            handler, code, step, kind, place = (each or "" for each in cause)
+            code, kind, place = map(masker.text, (code, kind, place))
+            groups.append(FailureGroup(handler, code, step, kind, place, count, latest_at))
     return groups
+
+
+def _masker_of_group(reader: ViewReader, cause: list[str | None], newest_id: str) -> Masker | None:
+    """Return the masker of the group's newest run whose secrets are not damaged, if there is such a run."""
+    run_id: str | None = newest_id
+    while run_id:
+        with suppress(Damaged):
+            return Masker.of_run(reader.connection, run_id)
+        in_group = (column == value for column, value in zip(_CAUSE, cause, strict=True))
+        older = sa.select(sa.func.max(_run.id)).where(_run.app == reader.app, _run.id < run_id, *in_group)
+        run_id = reader.connection.scalar(older)
+    return None

@@ -164,8 +164,9 @@ class HoldCounts:
         for start in range(0, len(keys), _STAGES_PER_READ):
             some = keys[start : start + _STAGES_PER_READ]
             runs = {run.id: run for run in run_reads.runs(connection, {run_id for run_id, _ in some})}
-            with suppress(Damaged):
-                for row in bulk.select(connection, tables.stages, some):
+            for stored in bulk.select_stored(connection, tables.stages, some):
+                with suppress(Damaged):
+                    [row] = bulk.decrypted(connection, tables.stages, [stored])
                     run, stage = runs.get(row[0]), row_format.to_stage(row)
                     if run and not run.damage and (limiter := policy_holds.holder(self._reader, run, stage)):
                         since = stage.ready_at or self._reader.now
