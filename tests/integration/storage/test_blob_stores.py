@@ -3,6 +3,7 @@
 import resource
 import shutil
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,13 +12,12 @@ from lib.processes import wait_until
 from perdure import App, Blob, Client, Conflict, DataLoss, InvalidRequest, NotFound, Unavailable, embedded
 from perdure.v1 import blob_service_pb2 as wire
 from perdure.v1.blob_service_pb2_grpc import BlobServiceStub
+from perdure_server.store.blobs.blob_store import open_store
 from tests.support.blobs import MIB, content, digest_of, stored_blobs, wait_for_blobs
 from tests.support.calls import admin_key
-from tests.support.cluster import execute, perdure
+from tests.support.cluster import execute, on_postgresql, on_sqlite, perdure
 from tests.support.raw import refused
 
-on_sqlite = pytest.mark.parametrize("new_db", ["sqlite"], indirect=True)
-on_postgresql = pytest.mark.parametrize("new_db", ["postgresql"], indirect=True)
 DATA = content(2 * MIB + 5)
 PARTS = [DATA[:MIB], DATA[MIB : 2 * MIB], DATA[2 * MIB :]]
 
@@ -246,3 +246,21 @@ def test_a_wrong_s3_setting_is_named(serve, s3, bucket, env, words):
     address = serve("--blobs", f"s3://{bucket}", env=s3.env | env).address
     with Client(address, timeout=1) as hurried, pytest.raises(Unavailable, match=words):
         hurried.blobs.put(Blob.of(b"x"))
+
+
+@pytest.mark.parametrize("kind", ["folder", pytest.param("bucket", marks=pytest.mark.slow)])
+def test_servers_that_first_use_a_store_at_once_agree_on_its_id(kind, tmp_path, request, monkeypatch):
+    if kind == "bucket":
+        for name, value in request.getfixturevalue("s3").env.items():
+            monkeypatch.setenv(name, value)
+    together = threading.Barrier(8)
+
+    def name_it(store):
+        together.wait()
+        return store.id
+
+    with ThreadPoolExecutor(8) as threads:
+        for number in range(10):
+            location = f"s3://scans/named-{number}" if kind == "bucket" else str(tmp_path / str(number))
+            stores = [open_store(location, None) for _ in range(8)]
+            assert set(threads.map(name_it, stores)) == {stores[0].stored_id()}

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from threading import Lock
 from typing import Protocol
 
 from cryptography.exceptions import InvalidTag
@@ -35,6 +34,9 @@ class Objects(Protocol):
 
     def put(self, name: str, data: bytes) -> None: ...
 
+    def put_if_absent(self, name: str, data: bytes) -> None:
+        """Put the object unless it exists. Of several processes that try this at once, only one succeeds."""
+
     def sync(self, folder: str) -> None:
         """Make durable the objects that were put in this folder."""
 
@@ -49,16 +51,17 @@ class BlobStore:
     def __init__(self, objects: Objects) -> None:
         self.name = objects.name
         self._objects = objects
-        self._naming = Lock()
 
     @cached_property
     def id(self) -> str:
         """A random id that the store gets when it is first used. It tells whether two servers have the same store."""
-        with self._naming:
-            if not self.stored_id():
-                self.put(ID_OBJECT, secrets.token_hex(8).encode())
-                self.sync("")
-            return self.stored_id()
+        if not self.stored_id():
+            with self._failures():
+                self._objects.put_if_absent(ID_OBJECT, secrets.token_hex(8).encode())
+            self.sync("")
+        if not (stored := self.stored_id()):
+            raise Overloaded(f"the file {ID_OBJECT!r} in the server's blob store {self.name} is empty")
+        return stored
 
     def stored_id(self) -> str:
         return (self.get(ID_OBJECT) or b"").decode(errors="replace").strip()

@@ -3,10 +3,10 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
-from obstore.exceptions import BaseError
+from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import S3Store
 
 _REASON = re.compile(r"<Code>(.*?)</Code>|(Connection refused|timed out|dns error)", re.IGNORECASE)
@@ -40,6 +40,10 @@ class Bucket:
     def put(self, name: str, data: bytes) -> None:
         with _raising_os_errors():
             self._store.put(name, data, use_multipart=False)
+
+    def put_if_absent(self, name: str, data: bytes) -> None:
+        with _raising_os_errors(), suppress(AlreadyExistsError):
+            self._store.put(name, data, mode="create")
 
     def sync(self, folder: str) -> None:
         """An object is durable once it has been put."""

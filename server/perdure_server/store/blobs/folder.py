@@ -4,7 +4,8 @@ import errno
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from perdure._shared.limits import MIB
@@ -25,6 +26,16 @@ class Folder:
             return None
 
     def put(self, name: str, data: bytes) -> None:
+        with self._written_beside(name, data) as written:
+            written.replace(self._path / name)
+
+    def put_if_absent(self, name: str, data: bytes) -> None:
+        with self._written_beside(name, data) as written, suppress(FileExistsError):
+            (self._path / name).hardlink_to(written)
+
+    @contextmanager
+    def _written_beside(self, name: str, data: bytes) -> Iterator[Path]:
+        """Write the data to disk, in a temporary file in the object's folder."""
         with suppress(FileExistsError):
             self._path.mkdir(mode=0o700, parents=True)
             sync_folder(self._path.parent)
@@ -38,10 +49,9 @@ class Folder:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-                os.replace(file.name, target)
-            except OSError:
+                yield Path(file.name)
+            finally:
                 Path(file.name).unlink(missing_ok=True)
-                raise
 
     def sync(self, folder: str) -> None:
         sync_folder(self._path / folder)
