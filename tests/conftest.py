@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -20,10 +21,9 @@ settings.load_profile("seeded")
 
 # A test that needs a database runs on SQLite and on PostgreSQL. Its PostgreSQL run is marked slow, unless
 # the test is under one of these folders, whose tests depend most on the SQL.
-QUICK_ON_POSTGRESQL = [
-    Path(__file__).parent / folder
-    for folder in ("integration/behaviour", "integration/engine", "unit/engine", "unit/store")
-]
+QUICK_ON_POSTGRESQL = [Path(__file__).parent / folder for folder in ("unit/engine", "unit/store")]
+# Every test under these folders is marked slow.
+SLOW = [Path(__file__).parent / folder for folder in ("faults", "integration/tools")]
 LONGEST = [Path(__file__).parent / folder for folder in ("integration/tools", "simulation")]
 
 
@@ -38,12 +38,15 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow")
     # A shell starts background jobs with SIGINT ignored, and the processes that tests start would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Many tests run the engine in this process, so it collects garbage as seldom as a server does.
+    gc.set_threshold(20_000)
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
         on_postgresql = hasattr(item, "callspec") and item.callspec.params.get("new_db") == "postgresql"
-        if on_postgresql and not any(map(item.path.is_relative_to, QUICK_ON_POSTGRESQL)):
+        is_quick_there = any(map(item.path.is_relative_to, QUICK_ON_POSTGRESQL))
+        if any(map(item.path.is_relative_to, SLOW)) or (on_postgresql and not is_quick_there):
             item.add_marker("slow")
 
     # The longest tests go first, or one process would still be running them when the others have finished.

@@ -11,8 +11,6 @@ from perdure import Blob, Client
 from tests.support.blobs import MIB, content, stored_blobs, wait_for_blobs
 from tests.support.cluster import ROOT, execute
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.timeout(400)
 def test_a_gibibyte_goes_through_three_steps_in_little_memory_and_is_deleted_despite_a_kill(tmp_path):

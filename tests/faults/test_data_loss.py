@@ -117,7 +117,6 @@ def test_an_attempt_that_is_made_again_after_a_restore_has_an_id_of_its_own(clus
     assert shown() == [task.execution_id]
 
 
-@pytest.mark.slow
 def test_a_workers_cached_workflow_does_not_outlive_a_failover(pair, cluster_on):
     cluster = cluster_on(pair.url)
     cluster.serve(app)
@@ -132,7 +131,6 @@ def test_a_workers_cached_workflow_does_not_outlive_a_failover(pair, cluster_on)
     assert run.result(30) == ["REJECT", "done"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("pooled", [False, True])
 def test_a_run_goes_on_from_what_a_standby_that_was_behind_holds(pair, cluster_on, pooled):
     with ExitStack() as stack:
@@ -158,7 +156,6 @@ def test_a_run_goes_on_from_what_a_standby_that_was_behind_holds(pair, cluster_o
         assert run.result(30) == "done"
 
 
-@pytest.mark.slow
 def test_a_key_stays_revoked_through_a_failover_that_loses_its_revocation(pair):
     kept, leaked = (DatabaseKeys(pair.url).create("admin") for _ in range(2))
     with Server(pair.url) as server:
@@ -202,7 +199,6 @@ def try_to_lease(cluster):
     return next(iter(cluster.raw.lease_all(wait=1, max_tasks=1)), None)
 
 
-@pytest.mark.slow
 def test_a_demoted_primary_is_an_outage_until_the_name_leads_to_the_new_one(pair, cluster_on):
     cluster = cluster_on(pair.url)
     run = cluster.start("h")
@@ -221,7 +217,6 @@ def test_a_demoted_primary_is_an_outage_until_the_name_leads_to_the_new_one(pair
     assert run.result(30) == "paid"
 
 
-@pytest.mark.slow
 def test_a_primary_that_is_made_read_only_under_an_open_connection_is_an_outage(pair, cluster_on):
     cluster = cluster_on(pair.url)
     cluster.start("h")

@@ -5,8 +5,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
-import pytest
-
 from lib.processes import Server, Worker, wait_until
 from perdure import AsyncClient, AsyncRun
 from tests.support.cluster import Cluster, execute
@@ -90,7 +88,6 @@ class Fleet:
         return (self._cluster.folder / "ledger").read_text().splitlines()
 
 
-@pytest.mark.slow
 def test_no_run_fails_or_repeats_a_step_through_a_new_version_a_breaking_change_a_rollback_and_a_typo(
     stack, tmp_path
 ):

@@ -13,8 +13,6 @@ from lib.proxy import Proxy
 from perdure import Client
 from tests.support.cluster import outcomes, perdure
 
-pytestmark = pytest.mark.slow
-
 NAME = "servers.test"
 HOSTS = ["127.0.0.2", "127.0.0.3"]
 # If callers choose at random between two servers, this many all choose the same one less than once in 10^8 times.

@@ -74,7 +74,6 @@ def test_more_calls_than_fit_at_once_queue_up_and_are_all_answered(cluster):
     assert sorted((answer.id, answer.code) for answer in answers) == [(n, 0) for n in range(5_000)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("way", [Caller.unary, Caller.streamed], ids=["unary", "streamed"])
 def test_a_request_that_would_expand_hugely_is_refused_before_it_is_parsed(own, way):
     # Protobuf merges concatenated messages, so repeating this part makes one pipeline of 10,000,000 stages.
@@ -86,7 +85,6 @@ def test_a_request_that_would_expand_hugely_is_refused_before_it_is_parsed(own, 
     assert peak_megabytes(own.server) < 300
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("on_stream", [False, True], ids=["unary", "streamed"])
 def test_many_of_the_largest_requests_at_once_are_taken_one_by_one(own, on_stream):
     caller = connect(own)
@@ -107,7 +105,6 @@ def test_many_of_the_largest_requests_at_once_are_taken_one_by_one(own, on_strea
     assert peak_megabytes(own.server) < 500
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("is_in_use", [False, True], ids=["new streams", "streams in use"])
 def test_the_largest_messages_on_many_streams_at_once_are_refused(own, is_in_use):
     caller, outboxes = connect(own), [SimpleQueue() for _ in range(30)]
@@ -137,7 +134,6 @@ def test_the_largest_messages_on_many_streams_at_once_are_refused(own, is_in_use
     wait_until(lambda: caller.unary("SignalRun", request).code == "NOT_FOUND")
 
 
-@pytest.mark.slow
 def test_a_connection_that_carries_the_streams_of_many_workers_is_served(own):
     """Envoy uses a connection in this way. Far more passes through it than may be arriving at once."""
     caller, outboxes = connect(own), [SimpleQueue() for _ in range(200)]
@@ -193,7 +189,6 @@ def test_a_result_of_any_size_is_the_same_for_an_early_and_a_late_caller(cluster
     assert next(answers).response == late.SerializeToString()
 
 
-@pytest.mark.slow
 def test_a_stream_that_is_not_read_holds_up_no_other_caller_and_loses_no_answer(own, unending):
     run = waiting_run(own)
     run.signal("s", LARGE)
@@ -207,7 +202,6 @@ def test_a_stream_that_is_not_read_holds_up_no_other_caller_and_loses_no_answer(
     assert peak_megabytes(own.server) < 250
 
 
-@pytest.mark.slow
 def test_replies_that_were_never_read_are_forgotten_when_their_callers_go(own, unending):
     run = waiting_run(own)
     run.signal("s", LARGE)
@@ -226,7 +220,6 @@ def test_replies_that_were_never_read_are_forgotten_when_their_callers_go(own, u
     assert peak_megabytes(own.server) < 300
 
 
-@pytest.mark.slow
 def test_many_waiters_all_get_a_large_result(own):
     run = waiting_run(own)
     call = connect(own).channel.unary_unary("/perdure.v1.RunService/GetResult", response_deserializer=len)
@@ -247,7 +240,6 @@ def test_many_waiters_all_get_a_large_result(own):
     assert peak_megabytes(own.server) < 250
 
 
-@pytest.mark.slow
 def test_waits_past_the_limit_are_refused_while_other_calls_go_on(own):
     run = waiting_run(own)
     waits = [request_for("GetResult", run_id=run.id, wait_seconds=60)] * 10_000
@@ -263,7 +255,6 @@ def test_waits_past_the_limit_are_refused_while_other_calls_go_on(own):
     assert "too many calls that are waiting" in answers[19_999].message
 
 
-@pytest.mark.slow
 def test_tasks_go_to_another_worker_when_one_does_not_read_its_replies(own, unending):
     leases = [
         request_for("Lease", worker_id="deaf", session_id=str(n), handlers=[{"name": "h"}], wait_seconds=60)
@@ -280,7 +271,6 @@ def test_tasks_go_to_another_worker_when_one_does_not_read_its_replies(own, unen
     unread.cancel()
 
 
-@pytest.mark.slow
 def test_invented_sessions_are_served_but_not_all_remembered(own):
     handlers = [{"name": f"h{n}"} for n in range(1_000)]
     check_ins = (
@@ -295,7 +285,6 @@ def test_invented_sessions_are_served_but_not_all_remembered(own):
     assert len(listed) < 20
 
 
-@pytest.mark.slow
 def test_one_caller_s_slow_views_do_not_go_before_another_s(own):
     wide = own.raw.start(*(stage(f"s{n}") for n in range(2_000)))
     message = message_of("GetRun", [request_for("GetRun", run_id=wide.run_id)] * 1_000)

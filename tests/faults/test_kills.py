@@ -64,7 +64,6 @@ class Load:
         return sum(count - 1 for count in executions.values())
 
 
-@pytest.mark.slow
 def test_killing_the_server_under_load_loses_nothing_and_repeats_nothing_finished(own_cluster):
     cluster = own_cluster(lease_seconds=3)
     workers = [cluster.worker_process("--slots", SLOTS) for _ in range(2)]
@@ -80,7 +79,6 @@ def test_killing_the_server_under_load_loses_nothing_and_repeats_nothing_finishe
     assert all(worker.alive for worker in workers)
 
 
-@pytest.mark.slow
 def test_killing_workers_and_the_server_under_load_repeats_only_what_was_in_flight(own_cluster):
     cluster = own_cluster(lease_seconds=2)
     workers = [cluster.worker_process("--slots", SLOTS) for _ in range(2)]
@@ -118,7 +116,6 @@ def test_what_was_acknowledged_just_before_a_kill_is_there_after_it(own_cluster)
 
 
 @pytest.mark.usefixtures("needs_postgres")
-@pytest.mark.slow
 def test_every_run_ends_when_postgresql_crashes_during_a_workers_recovery(tmp_path):
     with (
         throwaway_postgres() as postgres,
@@ -141,7 +138,6 @@ def test_every_run_ends_when_postgresql_crashes_during_a_workers_recovery(tmp_pa
         assert "Traceback" not in server.output
 
 
-@pytest.mark.slow
 def test_a_handler_that_kills_its_worker_does_not_take_its_neighbours_with_it(own_cluster):
     cluster = own_cluster(lease_seconds=0.3)
     poison = cluster.start("kills_its_worker")

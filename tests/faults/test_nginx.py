@@ -40,7 +40,6 @@ def large(length):
     return Pipeline("large").stage("large", "large", length)
 
 
-@pytest.mark.slow
 def test_300_runs_make_300_attempts_and_no_stream_is_reset(stack, db, start_worker):
     server = stack.enter_context(Server(db))
     nginx = stack.enter_context(default_nginx(server.address))
@@ -54,7 +53,6 @@ def test_300_runs_make_300_attempts_and_no_stream_is_reset(stack, db, start_work
     assert "[error]" not in nginx.output
 
 
-@pytest.mark.slow
 def test_large_results_and_logs_are_not_batched_past_the_proxys_limit(
     stack, server, client, start_worker, tmp_path
 ):
@@ -70,7 +68,6 @@ def test_large_results_and_logs_are_not_batched_past_the_proxys_limit(
     assert "[error]" not in nginx.output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "directives", ["client_max_body_size 200k;", "keepalive_requests 3;", "grpc_read_timeout 300ms;"]
 )
@@ -92,7 +89,6 @@ def test_results_outlast_resets_and_reloads(stack, tmp_path, start_worker, direc
     assert [len(run.result()) for run in runs[1::2]] == [20_000] * 60
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("status", [400, 404, 504])
 def test_a_result_is_kept_while_the_proxy_answers_with_an_error(
     stack, server, client, start_worker, tmp_path, status
@@ -114,7 +110,6 @@ def test_a_result_is_kept_while_the_proxy_answers_with_an_error(
     assert attempts_of(run) == ["SUCCEEDED"]
 
 
-@pytest.mark.slow
 def test_a_result_over_the_proxys_limit_is_held_until_the_limit_is_raised(
     stack, server, client, start_worker
 ):
@@ -131,7 +126,6 @@ def test_a_result_over_the_proxys_limit_is_held_until_the_limit_is_raised(
     assert [attempts_of(run) for run in runs] == [["SUCCEEDED"]] * 3
 
 
-@pytest.mark.slow
 def test_a_cancel_frees_the_slot_of_a_held_result(stack, tmp_path, start_worker):
     server = stack.enter_context(Server(f"sqlite:///{tmp_path}/perdure.db", "--lease-seconds", 3))
     client = stack.enter_context(Client(server.address))
@@ -143,7 +137,6 @@ def test_a_cancel_frees_the_slot_of_a_held_result(stack, tmp_path, start_worker)
     assert client.start("add", {"a": 1, "b": 2}).result(60) == 3
 
 
-@pytest.mark.slow
 def test_a_spawn_over_the_proxys_limit_fails_and_names_the_setting(stack, server, client, start_worker):
     start_worker(stack.enter_context(default_nginx(server.address)).address)
     spawned = {"name": "next", "handler": "echo", "input": "x" * 1_200_000}
@@ -190,7 +183,6 @@ def test_a_proxys_own_error_is_an_outage_that_names_its_status(stack, server):
         client.workers()
 
 
-@pytest.mark.slow
 def test_the_documented_configuration_serves_two_servers_with_tls_and_keys(stack, postgres, start_worker):
     db = postgres.new_database()
     key = perdure("key", "create", "--db", db).stdout.strip()
@@ -229,7 +221,6 @@ def frozen(server):
         server.send(signal.SIGCONT)
 
 
-@pytest.mark.slow
 def test_a_worker_goes_on_while_a_server_behind_the_proxy_is_frozen(pair, start_worker):
     servers, through = pair
     worker = start_worker(**through)
@@ -248,7 +239,6 @@ def test_a_worker_goes_on_while_a_server_behind_the_proxy_is_frozen(pair, start_
                     assert attempts_of(run) == ["SUCCEEDED"], worker.output
 
 
-@pytest.mark.slow
 async def test_clients_go_on_while_a_server_behind_the_proxy_is_frozen(pair):
     servers, through = pair
 
@@ -260,7 +250,6 @@ async def test_clients_go_on_while_a_server_behind_the_proxy_is_frozen(pair):
         assert len(list(blocking.runs())) == 4
 
 
-@pytest.mark.slow
 def test_a_worker_keeps_its_streams_while_the_only_server_is_held_up(
     stack, server, client, start_worker, tmp_path
 ):
@@ -278,7 +267,6 @@ def test_a_worker_keeps_its_streams_while_the_only_server_is_held_up(
     assert attempts_of(run) == ["SUCCEEDED"], worker.output
 
 
-@pytest.mark.slow
 def test_the_documented_configuration_serves_the_dashboard(stack, tmp_path):
     db = f"sqlite:///{tmp_path}/perdure.db"
     key = perdure("key", "create", "--db", db).stdout.strip()

@@ -10,8 +10,6 @@ from perdure import App, Pipeline, Retry
 from tests.support.cluster import ROOT, Cluster, execute, outcomes
 from tests.support.shop_database import Shop, add
 
-pytestmark = pytest.mark.slow
-
 MOMENTS = ["before", "inside", "after"]
 
 

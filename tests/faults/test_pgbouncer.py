@@ -13,8 +13,6 @@ from lib.processes import Server, wait_until
 from perdure import Context, Pipeline, Policy, RunCancelled, Stage, workflow
 from tests.support.cluster import Cluster, execute, stage_when
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module", params=["transaction", "session"])
 def pooled_servers(request, postgres):

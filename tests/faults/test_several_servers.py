@@ -78,7 +78,6 @@ def test_a_view_knows_the_workers_of_every_server(pair):
     assert "waiting for a free worker" in here.client.start("h").view().waiting_on
 
 
-@pytest.mark.slow
 def test_a_limit_holds_across_servers_from_when_it_is_put(pair):
     here, there = pair()
     there.raw.lease_all()
@@ -137,7 +136,6 @@ def test_a_start_that_another_server_has_half_made_holds_up_no_other(pair):
         assert waiting.result().run_id
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_client_and_a_worker_fail_over_without_losing_a_lease(pair, fault):
     clusters = {each.address: each for each in pair("--lease-seconds", 6)}
@@ -160,7 +158,6 @@ def test_a_client_and_a_worker_fail_over_without_losing_a_lease(pair, fault):
         assert outcomes(run.wait(60).stages["held"]) == ["SUCCEEDED"]
 
 
-@pytest.mark.slow
 def test_a_worker_stays_with_a_server_that_is_only_slow(pair):
     clusters = pair("--lease-seconds", 8)
     app, finished = App(), []
@@ -188,7 +185,6 @@ def test_a_worker_stays_with_a_server_that_is_only_slow(pair):
         finished.append(True)
 
 
-@pytest.mark.slow
 def test_a_rolling_restart_fails_no_run_and_repeats_no_step(pair):
     clusters = pair()
     addresses = ",".join(each.address for each in clusters)

@@ -108,7 +108,6 @@ def wait_for_more_runs(client, count):
     wait_until(lambda: len(client.runs()) >= target)
 
 
-@pytest.mark.slow
 def test_no_tick_is_lost_or_doubled_by_repeated_crashes(own_cluster):
     cluster = own_cluster()
     names = put_busy_schedules(cluster.client)
@@ -121,7 +120,6 @@ def test_no_tick_is_lost_or_doubled_by_repeated_crashes(own_cluster):
     assert_one_run_for_each_tick(cluster.client, names)
 
 
-@pytest.mark.slow
 def test_a_tick_starts_one_run_with_two_servers(postgres):
     db = postgres.new_database()
     with Server(db) as one, Client(one.address) as client:

@@ -10,7 +10,7 @@ import pytest
 from lib.processes import wait_until
 from lib.proxy import Proxy
 from perdure import Context, Failure, Pipeline, Stage
-from tests.support.cluster import outcomes, stage_when
+from tests.support.cluster import on_sqlite, outcomes, stage_when
 
 
 def events(cluster):
@@ -80,7 +80,6 @@ def test_unfinished_work_restarts_at_once_on_a_new_worker_with_the_same_id(clust
     assert "SHUTDOWN" in events(cluster)
 
 
-@pytest.mark.slow
 def test_a_worker_exits_after_its_drain_though_the_server_is_gone_and_its_loop_is_blocked(own_cluster):
     cluster = own_cluster()
     worker = cluster.worker_process("--drain-seconds", 0.2)
@@ -158,7 +157,6 @@ def test_timing_out_200_sync_handlers_as_they_return_gives_every_slot_back(clust
     assert meeting.status == "COMPLETED"
 
 
-@pytest.mark.slow
 def test_a_thousand_parallel_stages_run_while_the_cli_reads(cluster):
     cluster.worker_process("--slots", 5)
     run = cluster.start(Pipeline("p").add(*(Stage(f"s{n}", "count", depends_on=[]) for n in range(1_000))))
@@ -209,7 +207,7 @@ def test_a_failure_that_a_handler_chooses_during_a_drain_stands(cluster):
     assert run.wait(30).error.message == "no funds"
 
 
-@pytest.mark.slow
+@on_sqlite
 @pytest.mark.parametrize(("workers", "stages"), [(1, 1), (4, 1), (2, 2)])
 def test_a_handler_that_holds_the_gil_for_three_lease_periods_finishes_within_two_tries(
     own_cluster, workers, stages
@@ -224,7 +222,6 @@ def test_a_handler_that_holds_the_gil_for_three_lease_periods_finishes_within_tw
     wait_until(lambda: any("while handler 'holds_the_gil' ran" in each.output for each in processes))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lease_that_a_second_process_renews_is_still_lost_with_its_worker(own_cluster, fault):
     cluster = own_cluster(lease_seconds=3)

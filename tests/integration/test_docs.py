@@ -22,7 +22,7 @@ import perdure.testing
 from lib.manual.api import AsCalled
 from lib.processes import Process, Server, Worker, free_port
 from perdure._client.drivers import SubClient
-from perdure_server.cli import cli
+from perdure_server.cli.command_tree import cli
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"

@@ -4,6 +4,7 @@ import subprocess
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import pytest
 import sqlalchemy as sa
 
 from lib import processes
@@ -13,6 +14,10 @@ from perdure._util.background import in_background
 from tests.support.raw import Raw
 
 ROOT = Path(__file__).parents[2]
+
+# These marks run a test on one database, instead of on both.
+on_sqlite = pytest.mark.parametrize("new_db", ["sqlite"], indirect=True)
+on_postgresql = pytest.mark.parametrize("new_db", ["postgresql"], indirect=True)
 
 
 class Cluster(ExitStack):

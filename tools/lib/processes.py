@@ -19,11 +19,12 @@ PERDURE = (sys.executable, "-m", "perdure")
 
 def wait_until(condition: Callable[[], T | None], what: str = "", seconds: float = 60) -> T:
     """Call `condition` until it returns a true value, and return that value. Raise `TimeoutError` after `seconds`."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             raise TimeoutError(f"waited {seconds:g} s for {what or condition}")
-        time.sleep(0.01)
+        # A long wait asks less often, since asking takes processor time from whatever it waits for.
+        time.sleep(min(0.01 + waited / 20, 0.1))
     return value
 
 

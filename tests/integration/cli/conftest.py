@@ -3,7 +3,7 @@ from uuid import uuid4
 import pytest
 from typer.testing import CliRunner
 
-from perdure_server.cli import cli
+from perdure_server.cli.command_tree import cli
 
 
 @pytest.fixture

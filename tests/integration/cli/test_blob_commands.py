@@ -11,9 +11,10 @@ import pytest
 from perdure import App, Blob, Context, workflow
 from tests.integration.cli.terminal import Terminal
 from tests.support.blobs import MIB, content, damage, digest_of, reference_to
+from tests.support.cluster import on_sqlite
 
 # Only on SQLite does a server with the default settings have a blob store.
-pytestmark = pytest.mark.parametrize("new_db", ["sqlite"], indirect=True)
+pytestmark = on_sqlite
 
 app = App()
 

@@ -10,7 +10,7 @@ from typer.main import get_command
 
 from lib.processes import wait_until
 from perdure import Client, Pipeline, Retry
-from perdure_server.cli import cli
+from perdure_server.cli.command_tree import cli
 from tests.integration.cli.terminal import Terminal
 
 HOSTILE = "[bold red]x[/] \x1b[2J\x07\nforged line"

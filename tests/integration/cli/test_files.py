@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from lib.processes import Server
 from perdure import Client, InvalidRequest, Pipeline, Poll, Retry, Stage
 from perdure._definitions.stage import stage_messages
-from perdure_server.cli import cli
+from perdure_server.cli.command_tree import cli
 from perdure_server.cli.pipeline_file import check_pipeline, read_pipeline, read_stages
 
 DOCS = (Path(__file__).parents[3] / "docs" / "reference" / "files.md").read_text()

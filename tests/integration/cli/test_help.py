@@ -6,7 +6,7 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from perdure_server.cli import cli
+from perdure_server.cli.command_tree import cli
 
 ROOT = get_command(cli)
 

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from perdure import Context, Pipeline, Policy, Retry, Stage, workflow
 from perdure.v1.worker_service_pb2 import LeaseRequest
-from perdure_server.cli import cli
+from perdure_server.cli.command_tree import cli
 from tests.support.cluster import stage_when
 from tests.support.web import get
 

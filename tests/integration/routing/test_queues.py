@@ -6,6 +6,7 @@ from lib.processes import wait_until
 from perdure import App, Context, InvalidRequest, Pipeline, Policy, Retry, Stage, Worker, workflow
 from perdure.testing import Environment
 from perdure.v1.worker_service_pb2 import LeaseRequest
+from tests.support.cluster import on_postgresql
 from tests.support.raw import stage
 
 app = App()
@@ -149,7 +150,7 @@ def test_a_policy_limits_a_handler_across_its_queues_and_an_unserved_queue_holds
         cluster.client.policies.delete("one")
 
 
-@pytest.mark.parametrize("new_db", ["postgresql"], indirect=True)
+@on_postgresql
 def test_a_worker_on_another_server_gets_the_stages_of_its_queues(own_cluster, serving):
     first, second = own_cluster(), own_cluster()
     with serving(app, "plain", on=first), serving(app, "big", on=second, queues="gpu"):

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from lib.processes import Server
 from tests.support.calls import METHODS, Caller, Things, admin_key, request_for
+from tests.support.cluster import on_postgresql
 
 REFUSALS = {"INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "FAILED_PRECONDITION", "PERMISSION_DENIED"}
 
@@ -257,7 +258,8 @@ def test_spoilt_requests_in_a_row_are_served_or_refused(target):
     check()
 
 
-@pytest.mark.slow
+# PostgreSQL refuses more values than SQLite does, such as a NUL in a text or a long name in an index.
+@on_postgresql
 @pytest.mark.parametrize("method", METHODS)
 def test_a_spoilt_request_is_served_or_refused(target, method):
     @examples(200 if method in ("StartRun", "ReportResults", "Lease", "PutSchedule") else 20)

@@ -12,7 +12,7 @@ from lib.processes import wait_until
 from perdure import App, Blob, Conflict, Context, Debounce, NotFound, Pipeline, Retry, Stage, workflow
 from perdure.testing import Environment
 from tests.support.blobs import MIB, content, stored_blobs, wait_for_blobs
-from tests.support.cluster import execute, perdure
+from tests.support.cluster import execute, on_sqlite, perdure
 from tests.support.timed import DAY
 
 app = App()
@@ -225,7 +225,7 @@ def test_a_deletion_never_takes_a_blob_from_a_run_that_another_server_is_startin
     wait_for_blobs(store, 0)
 
 
-@pytest.mark.parametrize("new_db", ["sqlite"], indirect=True)
+@on_sqlite
 def test_a_backup_covers_blobs(serve, db, tmp_path):
     cluster = serve()
     blob = Blob.of(data := content(3 * MIB))

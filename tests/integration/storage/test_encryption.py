@@ -12,11 +12,9 @@ from lib.postgres import throwaway_postgres
 from lib.processes import PERDURE, Process, Server, wait_until
 from perdure import Client, InvalidRequest, Pipeline, Unavailable, embedded
 from tests.support import web
-from tests.support.cluster import Cluster, execute, perdure
+from tests.support.cluster import Cluster, execute, on_postgresql, on_sqlite, perdure
 from tests.support.marked_app import MARKER, SECRET, app, echo, plant, traces_in
 
-on_sqlite = pytest.mark.parametrize("new_db", ["sqlite"], indirect=True)
-on_postgresql = pytest.mark.parametrize("new_db", ["postgresql"], indirect=True)
 KEY = "--encryption-key-file"
 
 

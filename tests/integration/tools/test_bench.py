@@ -144,7 +144,6 @@ def labels(figures: list[dict[str, Any]]) -> Labels:
     return {(figure["subject"], figure["metric"]) for figure in figures}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("scenario", sorted(SCENARIOS.keys() - {"bystander"}))
 def test_a_scenario_reports_its_figures_as_json(scenario: str) -> None:
     result = bench(scenario, "--db", "sqlite")
@@ -157,7 +156,6 @@ def test_a_scenario_reports_its_figures_as_json(scenario: str) -> None:
         assert figure["min"] == figure["median"] == figure["max"] == sample >= 0
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(postgres_programs() is None, reason="PostgreSQL is not installed")
 def test_steps_measures_and_charts_both_databases(tmp_path: Path) -> None:
     result = bench("steps", "--chart", str(tmp_path / "chart.svg"))
@@ -169,7 +167,6 @@ def test_steps_measures_and_charts_both_databases(tmp_path: Path) -> None:
         assert f"SKIPPED {peer}: --no-peers was given." in result["notes"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("load", LOADS)
 def test_a_load_is_measured_beside_a_bystander(load: str) -> None:
     db = LOADS[load].only_on or "sqlite"

@@ -55,7 +55,6 @@ class Chaos(Process):
         self.stop()
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("db", ["sqlite", "postgresql"])
 def test_a_short_run_keeps_every_promise(db, request):
@@ -68,7 +67,6 @@ def test_a_short_run_keeps_every_promise(db, request):
         assert re.search(r"transfers that ended as deadlock +[1-9]", chaos.output), chaos.output
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.skipif(nginx_program() is None, reason="nginx is not installed")
 @pytest.mark.parametrize("db", ["sqlite", "postgresql"])
@@ -81,7 +79,6 @@ def test_a_short_run_through_nginx_keeps_every_promise_when_the_database_goes_ba
         assert re.search(r"attempts lost with the data +[1-9]", chaos.output), chaos.output
 
 
-@pytest.mark.slow
 def test_a_sigterm_among_the_faults_leaves_no_process_behind():
     with Chaos("--db", "sqlite", "--seed", 1) as chaos:
         chaos.watch_until(lambda: len(chaos.children) > 4 and "prlimit" in chaos.output)

@@ -45,7 +45,6 @@ def demo(tmp_path):
             child.kill()
 
 
-@pytest.mark.slow
 def test_the_run_completes_although_the_server_and_then_the_worker_are_killed(demo):
     assert demo.finish() == 0, demo.output
 

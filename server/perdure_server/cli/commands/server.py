@@ -91,7 +91,6 @@ def server(
         async with serving(settings):
             # The objects made during start-up are never freed, so exclude them from garbage collection.
             gc.freeze()
-            gc.set_threshold(20_000)
             await stop.wait()
 
     uvloop.run(serve())
