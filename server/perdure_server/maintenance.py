@@ -19,6 +19,7 @@ from perdure_server.engine.commands.maintenance_commands import (
     ObjectToKey,
     PublishWorkers,
     Purge,
+    RecordOffers,
     RevokeAgain,
 )
 from perdure_server.rpc.auth.access import Caller
@@ -41,6 +42,7 @@ _WORKERS_RENEWAL_SECONDS = 5
 # Changes of the worker list within this time are published together.
 _WORKERS_DEBOUNCE_SECONDS = 0.1
 _WITHDRAWAL_SECONDS = 0.5
+_OFFERS_RENEWAL_SECONDS, _OFFERS_DEBOUNCE_SECONDS = 60, 0.5
 
 # RevokeKey waits `STALE_SECONDS` before it answers. The keys are read more often than that, so that even an idle
 # server has seen the revocation by then.
@@ -87,6 +89,21 @@ async def publish_workers(backend: Backend) -> None:
         await asyncio.sleep(_WORKERS_DEBOUNCE_SECONDS)
         with suppress(TimeoutError):
             await asyncio.wait_for(workers.changed.wait(), _WORKERS_RENEWAL_SECONDS)
+
+
+async def record_offers(backend: Backend) -> None:
+    """Store the handlers of workers as they come and go, and those of all workers now and then, in case of a crash."""
+    workers, renewed_at = backend.workers, time.monotonic()
+    while True:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(workers.has_offers.wait(), _OFFERS_RENEWAL_SECONDS)
+        await asyncio.sleep(_OFFERS_DEBOUNCE_SECONDS)
+
+        if is_renewal := time.monotonic() - renewed_at > _OFFERS_RENEWAL_SECONDS:
+            renewed_at = time.monotonic()
+        if offers := workers.take_offers(of_all=is_renewal):
+            with suppress(PerdureError):
+                await backend.writer.ask(RecordOffers(offers))
 
 
 async def withdraw_workers(backend: Backend) -> None:

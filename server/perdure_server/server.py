@@ -176,7 +176,11 @@ def _start_maintenance(
     stack: AsyncExitStack, settings: Settings, engine: Engine, backend: Backend, blob_store: BlobStore | None
 ) -> None:
     jobs = [maintenance.purge(backend, settings.retention), maintenance.finish_policy_changes(backend)]
-    jobs += [Rerouter(backend, engine).run(), maintenance.answer_rekeys(backend)]
+    jobs += [
+        Rerouter(backend, engine).run(),
+        maintenance.answer_rekeys(backend),
+        maintenance.record_offers(backend),
+    ]
     if blob_store is not None:
         jobs.append(maintenance.delete_blobs(backend, blob_store))
     if backend.database.shared:

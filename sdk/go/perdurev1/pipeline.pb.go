@@ -803,9 +803,11 @@ type SignalWait struct {
 	// After this long, the stage fails with TIMEOUT.
 	TimeoutSeconds *float64 `protobuf:"fixed64,2,opt,name=timeout_seconds,json=timeoutSeconds,proto3,oneof" json:"timeout_seconds,omitempty"`
 	// At most 63 more names. The stage takes the oldest signal that has any of its names.
-	OtherSignals  []string `protobuf:"bytes,3,rep,name=other_signals,json=otherSignals,proto3" json:"other_signals,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	OtherSignals []string `protobuf:"bytes,3,rep,name=other_signals,json=otherSignals,proto3" json:"other_signals,omitempty"`
+	// JSON with the shape that the payload of `signal` should have, at most 1 KiB. It is only shown to people.
+	PayloadExample string `protobuf:"bytes,4,opt,name=payload_example,json=payloadExample,proto3" json:"payload_example,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *SignalWait) Reset() {
@@ -857,6 +859,13 @@ func (x *SignalWait) GetOtherSignals() []string {
 		return x.OtherSignals
 	}
 	return nil
+}
+
+func (x *SignalWait) GetPayloadExample() string {
+	if x != nil {
+		return x.PayloadExample
+	}
+	return ""
 }
 
 // Runs a handler repeatedly until its output meets a condition. Each of those attempts is a "fetch".
@@ -1121,12 +1130,13 @@ const file_perdure_v1_pipeline_proto_rawDesc = "" +
 	"\bApproval\x12\x18\n" +
 	"\amessage\x18\x01 \x01(\tR\amessage\x12,\n" +
 	"\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00R\x0etimeoutSeconds\x88\x01\x01B\x12\n" +
-	"\x10_timeout_seconds\"\x8b\x01\n" +
+	"\x10_timeout_seconds\"\xb4\x01\n" +
 	"\n" +
 	"SignalWait\x12\x16\n" +
 	"\x06signal\x18\x01 \x01(\tR\x06signal\x12,\n" +
 	"\x0ftimeout_seconds\x18\x02 \x01(\x01H\x00R\x0etimeoutSeconds\x88\x01\x01\x12#\n" +
-	"\rother_signals\x18\x03 \x03(\tR\fotherSignalsB\x12\n" +
+	"\rother_signals\x18\x03 \x03(\tR\fotherSignals\x12'\n" +
+	"\x0fpayload_example\x18\x04 \x01(\tR\x0epayloadExampleB\x12\n" +
 	"\x10_timeout_seconds\"\x90\x02\n" +
 	"\x04Poll\x12\x17\n" +
 	"\x04path\x18\x01 \x01(\tH\x00R\x04path\x88\x01\x01\x12\x1b\n" +

@@ -285,8 +285,10 @@ type PolicyView struct {
 	// The policy's breaker is open. With `per_label`, at least one of its breakers is open.
 	BreakerOpen bool `protobuf:"varint,4,opt,name=breaker_open,json=breakerOpen,proto3" json:"breaker_open,omitempty"`
 	// How many runs count against the policy's `open_runs`, and how many wait for their turn.
-	RunsUnderWay  int32 `protobuf:"varint,5,opt,name=runs_under_way,json=runsUnderWay,proto3" json:"runs_under_way,omitempty"`
-	RunsWaiting   int32 `protobuf:"varint,6,opt,name=runs_waiting,json=runsWaiting,proto3" json:"runs_waiting,omitempty"`
+	RunsUnderWay int32 `protobuf:"varint,5,opt,name=runs_under_way,json=runsUnderWay,proto3" json:"runs_under_way,omitempty"`
+	RunsWaiting  int32 `protobuf:"varint,6,opt,name=runs_waiting,json=runsWaiting,proto3" json:"runs_waiting,omitempty"`
+	// More than 1,000 stages would have had to be checked one by one, so more than `held` may be held.
+	MayHoldMore   bool `protobuf:"varint,7,opt,name=may_hold_more,json=mayHoldMore,proto3" json:"may_hold_more,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -361,6 +363,13 @@ func (x *PolicyView) GetRunsWaiting() int32 {
 		return x.RunsWaiting
 	}
 	return 0
+}
+
+func (x *PolicyView) GetMayHoldMore() bool {
+	if x != nil {
+		return x.MayHoldMore
+	}
+	return false
 }
 
 // See PolicyService.PutPolicy.
@@ -676,7 +685,7 @@ const file_perdure_v1_policy_service_proto_rawDesc = "" +
 	"\bfailures\x18\x01 \x01(\x05H\x00R\bfailures\x88\x01\x01\x12.\n" +
 	"\x10cooldown_seconds\x18\x02 \x01(\x01H\x01R\x0fcooldownSeconds\x88\x01\x01B\v\n" +
 	"\t_failuresB\x13\n" +
-	"\x11_cooldown_seconds\"\xd2\x01\n" +
+	"\x11_cooldown_seconds\"\xf6\x01\n" +
 	"\n" +
 	"PolicyView\x12*\n" +
 	"\x06policy\x18\x01 \x01(\v2\x12.perdure.v1.PolicyR\x06policy\x12\x12\n" +
@@ -684,7 +693,8 @@ const file_perdure_v1_policy_service_proto_rawDesc = "" +
 	"\arunning\x18\x03 \x01(\x05R\arunning\x12!\n" +
 	"\fbreaker_open\x18\x04 \x01(\bR\vbreakerOpen\x12$\n" +
 	"\x0eruns_under_way\x18\x05 \x01(\x05R\frunsUnderWay\x12!\n" +
-	"\fruns_waiting\x18\x06 \x01(\x05R\vrunsWaiting\"]\n" +
+	"\fruns_waiting\x18\x06 \x01(\x05R\vrunsWaiting\x12\"\n" +
+	"\rmay_hold_more\x18\a \x01(\bR\vmayHoldMore\"]\n" +
 	"\x10PutPolicyRequest\x12*\n" +
 	"\x06policy\x18\x01 \x01(\v2\x12.perdure.v1.PolicyR\x06policy\x12\x1d\n" +
 	"\n" +

@@ -1032,9 +1032,16 @@ type StageView struct {
 	// When the stage became READY. Unset while its run is paused.
 	ReadyAt *timestamppb.Timestamp `protobuf:"bytes,26,opt,name=ready_at,json=readyAt,proto3" json:"ready_at,omitempty"`
 	// If the stage is a wait for a signal: the signal's name.
-	Signal        string `protobuf:"bytes,27,opt,name=signal,proto3" json:"signal,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Signal string `protobuf:"bytes,27,opt,name=signal,proto3" json:"signal,omitempty"`
+	// If the stage is a wait for a signal: its `SignalWait.payload_example`.
+	SignalPayloadExample string `protobuf:"bytes,28,opt,name=signal_payload_example,json=signalPayloadExample,proto3" json:"signal_payload_example,omitempty"`
+	// When the stage began its present wait for a signal or an approval. For a STALLED workflow, when the
+	// first of its turns in a row stalled.
+	WaitingSince *timestamppb.Timestamp `protobuf:"bytes,29,opt,name=waiting_since,json=waitingSince,proto3" json:"waiting_since,omitempty"`
+	// For an approval that a retry or a rerun has reset: its last 10 decisions from before, oldest first.
+	EarlierDecisions []*Decision `protobuf:"bytes,30,rep,name=earlier_decisions,json=earlierDecisions,proto3" json:"earlier_decisions,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *StageView) Reset() {
@@ -1256,6 +1263,27 @@ func (x *StageView) GetSignal() string {
 	return ""
 }
 
+func (x *StageView) GetSignalPayloadExample() string {
+	if x != nil {
+		return x.SignalPayloadExample
+	}
+	return ""
+}
+
+func (x *StageView) GetWaitingSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.WaitingSince
+	}
+	return nil
+}
+
+func (x *StageView) GetEarlierDecisions() []*Decision {
+	if x != nil {
+		return x.EarlierDecisions
+	}
+	return nil
+}
+
 // One attempt at a stage, under one lease.
 type Attempt struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1420,7 +1448,8 @@ const file_perdure_v1_run_proto_rawDesc = "" +
 	"\x02by\x18\x02 \x01(\tR\x02by\x12\x18\n" +
 	"\acomment\x18\x03 \x01(\tR\acomment\x129\n" +
 	"\n" +
-	"decided_at\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\tdecidedAt\"\xaf\t\n" +
+	"decided_at\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\tdecidedAt\"\xe9\n" +
+	"\n" +
 	"\tStageView\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\ahandler\x18\x02 \x01(\tR\ahandler\x12/\n" +
@@ -1456,7 +1485,10 @@ const file_perdure_v1_run_proto_rawDesc = "" +
 	"\bworkflow\x18\x18 \x01(\bR\bworkflow\x125\n" +
 	"\bbegan_at\x18\x19 \x01(\v2\x1a.google.protobuf.TimestampR\abeganAt\x125\n" +
 	"\bready_at\x18\x1a \x01(\v2\x1a.google.protobuf.TimestampR\areadyAt\x12\x16\n" +
-	"\x06signal\x18\x1b \x01(\tR\x06signal\x1a9\n" +
+	"\x06signal\x18\x1b \x01(\tR\x06signal\x124\n" +
+	"\x16signal_payload_example\x18\x1c \x01(\tR\x14signalPayloadExample\x12?\n" +
+	"\rwaiting_since\x18\x1d \x01(\v2\x1a.google.protobuf.TimestampR\fwaitingSince\x12A\n" +
+	"\x11earlier_decisions\x18\x1e \x03(\v2\x14.perdure.v1.DecisionR\x10earlierDecisions\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe9\x02\n" +
@@ -1592,16 +1624,18 @@ var file_perdure_v1_run_proto_depIdxs = []int32{
 	15, // 20: perdure.v1.StageView.deadline:type_name -> google.protobuf.Timestamp
 	15, // 21: perdure.v1.StageView.began_at:type_name -> google.protobuf.Timestamp
 	15, // 22: perdure.v1.StageView.ready_at:type_name -> google.protobuf.Timestamp
-	15, // 23: perdure.v1.Attempt.started_at:type_name -> google.protobuf.Timestamp
-	15, // 24: perdure.v1.Attempt.ended_at:type_name -> google.protobuf.Timestamp
-	2,  // 25: perdure.v1.Attempt.outcome:type_name -> perdure.v1.AttemptOutcome
-	7,  // 26: perdure.v1.Attempt.error:type_name -> perdure.v1.Error
-	15, // 27: perdure.v1.Attempt.ready_at:type_name -> google.protobuf.Timestamp
-	28, // [28:28] is the sub-list for method output_type
-	28, // [28:28] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	15, // 23: perdure.v1.StageView.waiting_since:type_name -> google.protobuf.Timestamp
+	10, // 24: perdure.v1.StageView.earlier_decisions:type_name -> perdure.v1.Decision
+	15, // 25: perdure.v1.Attempt.started_at:type_name -> google.protobuf.Timestamp
+	15, // 26: perdure.v1.Attempt.ended_at:type_name -> google.protobuf.Timestamp
+	2,  // 27: perdure.v1.Attempt.outcome:type_name -> perdure.v1.AttemptOutcome
+	7,  // 28: perdure.v1.Attempt.error:type_name -> perdure.v1.Error
+	15, // 29: perdure.v1.Attempt.ready_at:type_name -> google.protobuf.Timestamp
+	30, // [30:30] is the sub-list for method output_type
+	30, // [30:30] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_perdure_v1_run_proto_init() }

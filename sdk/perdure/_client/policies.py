@@ -75,7 +75,8 @@ class PolicyView(Policy):
     """A policy and its present state.
 
     `held` counts the stages that the policy is holding back, and `running` the attempts that count against its
-    concurrency. `runs_waiting` and `runs_under_way` are the same for `open_runs`.
+    concurrency. `runs_waiting` and `runs_under_way` are the same for `open_runs`. `may_hold_more` says that `held`
+    may be too low, because only 1,000 stages are checked against policies that match by pipeline or label.
     """
 
     held: int
@@ -83,6 +84,7 @@ class PolicyView(Policy):
     breaker_open: bool
     runs_under_way: int = 0
     runs_waiting: int = 0
+    may_hold_more: bool = False
 
 
 class BasePolicies(SubClient):
@@ -189,6 +191,7 @@ def _view(view: wire.PolicyView) -> PolicyView:
         open_runs=policy.open_runs or None,
         runs_under_way=view.runs_under_way,
         runs_waiting=view.runs_waiting,
+        may_hold_more=view.may_hold_more,
     )
 
 

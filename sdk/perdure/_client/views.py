@@ -1,7 +1,7 @@
 """The read-only views of runs, logs and workers that a client returns. Secrets read "[REDACTED]", and times are UTC."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -67,7 +67,8 @@ class StageView:
     """The state of a stage.
 
     `waiting_on` says why the stage has not ended. `error` is the stage's latest error, or None if the stage has
-    completed since.
+    completed since. `earlier_decisions` are an approval's last 10 decisions from before a retry or a rerun.
+    `waiting_since` is when the stage stalled, or began to wait for a signal or an approval.
     """
 
     name: str
@@ -93,6 +94,9 @@ class StageView:
     deadline: datetime | None
     created_at: datetime
     ended_at: datetime | None
+    _: KW_ONLY
+    earlier_decisions: Sequence[DecisionView] = ()
+    waiting_since: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -329,6 +333,8 @@ def _stage_view(stage: run_pb2.StageView) -> StageView:
         deadline=_time(stage, "deadline"),
         created_at=stage.created_at.ToDatetime(UTC),
         ended_at=_time(stage, "ended_at"),
+        earlier_decisions=tuple(map(_decision_view, stage.earlier_decisions)),
+        waiting_since=_time(stage, "waiting_since"),
     )
 
 

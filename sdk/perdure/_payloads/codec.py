@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perdure._payloads.errors import QUOTED_VALUE
+from perdure._payloads.examples import example_json
 from perdure._shared import limits, truncation, validation
 
 if TYPE_CHECKING:
@@ -101,6 +102,14 @@ class Codec:
     def json_schema(self) -> dict[str, Any]:
         schema: dict[str, Any] = {} if self._annotation is None else self._annotation.adapter.json_schema()
         return schema
+
+    @cached_property
+    def example(self) -> str:
+        """JSON with the annotation's shape, or "" if any value will do or the type has no JSON schema."""
+        try:
+            return example_json(self.json_schema())
+        except Exception:  # A user's type can raise anything here, and the example is only a hint.
+            return ""
 
 
 PLAIN = Codec()

@@ -146,9 +146,9 @@ class _Workflow:
         also a `TimeoutError`.
         """
         stage = Stage.wait_for_signal(name, signal=name, timeout=timeout)
-        return current("workflow.wait_for_signal()").steps.from_stage(
-            wire.STEP_KIND_SIGNAL, name, stage, codec_for(type)
-        )
+        steps, codec = current("workflow.wait_for_signal()").steps, codec_for(type)
+        stage._message.wait_for_signal.payload_example = codec.example
+        return steps.from_stage(wire.STEP_KIND_SIGNAL, name, stage, codec)
 
     @overload
     def receive(self, name: str, type: type[T], *, timeout: Duration | None = None) -> Step[Message[T]]: ...

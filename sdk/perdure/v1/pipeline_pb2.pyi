@@ -175,14 +175,16 @@ class Approval(_message.Message):
     def __init__(self, message: _Optional[str] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class SignalWait(_message.Message):
-    __slots__ = ("signal", "timeout_seconds", "other_signals")
+    __slots__ = ("signal", "timeout_seconds", "other_signals", "payload_example")
     SIGNAL_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     OTHER_SIGNALS_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_EXAMPLE_FIELD_NUMBER: _ClassVar[int]
     signal: str
     timeout_seconds: float
     other_signals: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, signal: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., other_signals: _Optional[_Iterable[str]] = ...) -> None: ...
+    payload_example: str
+    def __init__(self, signal: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., other_signals: _Optional[_Iterable[str]] = ..., payload_example: _Optional[str] = ...) -> None: ...
 
 class Poll(_message.Message):
     __slots__ = ("path", "equals", "interval_seconds", "timeout_seconds", "min_attempts")

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from perdure.v1 import pipeline_pb2 as perdure_dot_v1_dot_pipeline__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fperdure/v1/policy_service.proto\x12\nperdure.v1\x1a\x19perdure/v1/pipeline.proto\"\x95\x03\n\x06Policy\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07handler\x18\x02 \x01(\t\x12\x10\n\x08pipeline\x18\x03 \x01(\t\x12.\n\x06labels\x18\x04 \x03(\x0b\x32\x1e.perdure.v1.Policy.LabelsEntry\x12 \n\x05retry\x18\x05 \x01(\x0b\x32\x11.perdure.v1.Retry\x12\x1c\n\x0ftimeout_seconds\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0b\x63oncurrency\x18\x07 \x01(\x05H\x01\x88\x01\x01\x12\x1e\n\x04rate\x18\x08 \x01(\x0b\x32\x10.perdure.v1.Rate\x12$\n\x07\x62reaker\x18\t \x01(\x0b\x32\x13.perdure.v1.Breaker\x12\x11\n\tper_label\x18\n \x01(\t\x12\x16\n\topen_runs\x18\x0b \x01(\x05H\x02\x88\x01\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_secondsB\x0e\n\x0c_concurrencyB\x0c\n\n_open_runs\"?\n\x04Rate\x12\r\n\x05\x63ount\x18\x01 \x01(\x05\x12\x18\n\x0bper_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_per_seconds\"a\n\x07\x42reaker\x12\x15\n\x08\x66\x61ilures\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1d\n\x10\x63ooldown_seconds\x18\x02 \x01(\x01H\x01\x88\x01\x01\x42\x0b\n\t_failuresB\x13\n\x11_cooldown_seconds\"\x93\x01\n\nPolicyView\x12\"\n\x06policy\x18\x01 \x01(\x0b\x32\x12.perdure.v1.Policy\x12\x0c\n\x04held\x18\x02 \x01(\x05\x12\x0f\n\x07running\x18\x03 \x01(\x05\x12\x14\n\x0c\x62reaker_open\x18\x04 \x01(\x08\x12\x16\n\x0eruns_under_way\x18\x05 \x01(\x05\x12\x14\n\x0cruns_waiting\x18\x06 \x01(\x05\"J\n\x10PutPolicyRequest\x12\"\n\x06policy\x18\x01 \x01(\x0b\x32\x12.perdure.v1.Policy\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x13\n\x11PutPolicyResponse\")\n\x13ListPoliciesRequest\x12\x12\n\npage_token\x18\x01 \x01(\t\"Y\n\x14ListPoliciesResponse\x12(\n\x08policies\x18\x01 \x03(\x0b\x32\x16.perdure.v1.PolicyView\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"7\n\x13\x44\x65letePolicyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x16\n\x14\x44\x65letePolicyResponse2\xff\x01\n\rPolicyService\x12H\n\tPutPolicy\x12\x1c.perdure.v1.PutPolicyRequest\x1a\x1d.perdure.v1.PutPolicyResponse\x12Q\n\x0cListPolicies\x12\x1f.perdure.v1.ListPoliciesRequest\x1a .perdure.v1.ListPoliciesResponse\x12Q\n\x0c\x44\x65letePolicy\x12\x1f.perdure.v1.DeletePolicyRequest\x1a .perdure.v1.DeletePolicyResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fperdure/v1/policy_service.proto\x12\nperdure.v1\x1a\x19perdure/v1/pipeline.proto\"\x95\x03\n\x06Policy\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07handler\x18\x02 \x01(\t\x12\x10\n\x08pipeline\x18\x03 \x01(\t\x12.\n\x06labels\x18\x04 \x03(\x0b\x32\x1e.perdure.v1.Policy.LabelsEntry\x12 \n\x05retry\x18\x05 \x01(\x0b\x32\x11.perdure.v1.Retry\x12\x1c\n\x0ftimeout_seconds\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0b\x63oncurrency\x18\x07 \x01(\x05H\x01\x88\x01\x01\x12\x1e\n\x04rate\x18\x08 \x01(\x0b\x32\x10.perdure.v1.Rate\x12$\n\x07\x62reaker\x18\t \x01(\x0b\x32\x13.perdure.v1.Breaker\x12\x11\n\tper_label\x18\n \x01(\t\x12\x16\n\topen_runs\x18\x0b \x01(\x05H\x02\x88\x01\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_timeout_secondsB\x0e\n\x0c_concurrencyB\x0c\n\n_open_runs\"?\n\x04Rate\x12\r\n\x05\x63ount\x18\x01 \x01(\x05\x12\x18\n\x0bper_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_per_seconds\"a\n\x07\x42reaker\x12\x15\n\x08\x66\x61ilures\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1d\n\x10\x63ooldown_seconds\x18\x02 \x01(\x01H\x01\x88\x01\x01\x42\x0b\n\t_failuresB\x13\n\x11_cooldown_seconds\"\xaa\x01\n\nPolicyView\x12\"\n\x06policy\x18\x01 \x01(\x0b\x32\x12.perdure.v1.Policy\x12\x0c\n\x04held\x18\x02 \x01(\x05\x12\x0f\n\x07running\x18\x03 \x01(\x05\x12\x14\n\x0c\x62reaker_open\x18\x04 \x01(\x08\x12\x16\n\x0eruns_under_way\x18\x05 \x01(\x05\x12\x14\n\x0cruns_waiting\x18\x06 \x01(\x05\x12\x15\n\rmay_hold_more\x18\x07 \x01(\x08\"J\n\x10PutPolicyRequest\x12\"\n\x06policy\x18\x01 \x01(\x0b\x32\x12.perdure.v1.Policy\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x13\n\x11PutPolicyResponse\")\n\x13ListPoliciesRequest\x12\x12\n\npage_token\x18\x01 \x01(\t\"Y\n\x14ListPoliciesResponse\x12(\n\x08policies\x18\x01 \x03(\x0b\x32\x16.perdure.v1.PolicyView\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"7\n\x13\x44\x65letePolicyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x16\n\x14\x44\x65letePolicyResponse2\xff\x01\n\rPolicyService\x12H\n\tPutPolicy\x12\x1c.perdure.v1.PutPolicyRequest\x1a\x1d.perdure.v1.PutPolicyResponse\x12Q\n\x0cListPolicies\x12\x1f.perdure.v1.ListPoliciesRequest\x1a .perdure.v1.ListPoliciesResponse\x12Q\n\x0c\x44\x65letePolicy\x12\x1f.perdure.v1.DeletePolicyRequest\x1a .perdure.v1.DeletePolicyResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,19 +43,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BREAKER']._serialized_start=547
   _globals['_BREAKER']._serialized_end=644
   _globals['_POLICYVIEW']._serialized_start=647
-  _globals['_POLICYVIEW']._serialized_end=794
-  _globals['_PUTPOLICYREQUEST']._serialized_start=796
-  _globals['_PUTPOLICYREQUEST']._serialized_end=870
-  _globals['_PUTPOLICYRESPONSE']._serialized_start=872
-  _globals['_PUTPOLICYRESPONSE']._serialized_end=891
-  _globals['_LISTPOLICIESREQUEST']._serialized_start=893
-  _globals['_LISTPOLICIESREQUEST']._serialized_end=934
-  _globals['_LISTPOLICIESRESPONSE']._serialized_start=936
-  _globals['_LISTPOLICIESRESPONSE']._serialized_end=1025
-  _globals['_DELETEPOLICYREQUEST']._serialized_start=1027
-  _globals['_DELETEPOLICYREQUEST']._serialized_end=1082
-  _globals['_DELETEPOLICYRESPONSE']._serialized_start=1084
-  _globals['_DELETEPOLICYRESPONSE']._serialized_end=1106
-  _globals['_POLICYSERVICE']._serialized_start=1109
-  _globals['_POLICYSERVICE']._serialized_end=1364
+  _globals['_POLICYVIEW']._serialized_end=817
+  _globals['_PUTPOLICYREQUEST']._serialized_start=819
+  _globals['_PUTPOLICYREQUEST']._serialized_end=893
+  _globals['_PUTPOLICYRESPONSE']._serialized_start=895
+  _globals['_PUTPOLICYRESPONSE']._serialized_end=914
+  _globals['_LISTPOLICIESREQUEST']._serialized_start=916
+  _globals['_LISTPOLICIESREQUEST']._serialized_end=957
+  _globals['_LISTPOLICIESRESPONSE']._serialized_start=959
+  _globals['_LISTPOLICIESRESPONSE']._serialized_end=1048
+  _globals['_DELETEPOLICYREQUEST']._serialized_start=1050
+  _globals['_DELETEPOLICYREQUEST']._serialized_end=1105
+  _globals['_DELETEPOLICYRESPONSE']._serialized_start=1107
+  _globals['_DELETEPOLICYRESPONSE']._serialized_end=1129
+  _globals['_POLICYSERVICE']._serialized_start=1132
+  _globals['_POLICYSERVICE']._serialized_end=1387
 # @@protoc_insertion_point(module_scope)

@@ -57,20 +57,22 @@ class Breaker(_message.Message):
     def __init__(self, failures: _Optional[int] = ..., cooldown_seconds: _Optional[float] = ...) -> None: ...
 
 class PolicyView(_message.Message):
-    __slots__ = ("policy", "held", "running", "breaker_open", "runs_under_way", "runs_waiting")
+    __slots__ = ("policy", "held", "running", "breaker_open", "runs_under_way", "runs_waiting", "may_hold_more")
     POLICY_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     BREAKER_OPEN_FIELD_NUMBER: _ClassVar[int]
     RUNS_UNDER_WAY_FIELD_NUMBER: _ClassVar[int]
     RUNS_WAITING_FIELD_NUMBER: _ClassVar[int]
+    MAY_HOLD_MORE_FIELD_NUMBER: _ClassVar[int]
     policy: Policy
     held: int
     running: int
     breaker_open: bool
     runs_under_way: int
     runs_waiting: int
-    def __init__(self, policy: _Optional[_Union[Policy, _Mapping]] = ..., held: _Optional[int] = ..., running: _Optional[int] = ..., breaker_open: _Optional[bool] = ..., runs_under_way: _Optional[int] = ..., runs_waiting: _Optional[int] = ...) -> None: ...
+    may_hold_more: bool
+    def __init__(self, policy: _Optional[_Union[Policy, _Mapping]] = ..., held: _Optional[int] = ..., running: _Optional[int] = ..., breaker_open: _Optional[bool] = ..., runs_under_way: _Optional[int] = ..., runs_waiting: _Optional[int] = ..., may_hold_more: _Optional[bool] = ...) -> None: ...
 
 class PutPolicyRequest(_message.Message):
     __slots__ = ("policy", "request_id")

@@ -243,7 +243,7 @@ class Decision(_message.Message):
     def __init__(self, approved: _Optional[bool] = ..., by: _Optional[str] = ..., comment: _Optional[str] = ..., decided_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class StageView(_message.Message):
-    __slots__ = ("name", "handler", "status", "waiting_on", "input_json", "output_json", "progress_json", "attempts", "omitted", "retry_count", "next_retry_at", "error", "labels", "event", "appended_by", "position", "created_at", "ended_at", "approval_message", "decision", "poll_count", "poll_started_at", "deadline", "workflow", "began_at", "ready_at", "signal")
+    __slots__ = ("name", "handler", "status", "waiting_on", "input_json", "output_json", "progress_json", "attempts", "omitted", "retry_count", "next_retry_at", "error", "labels", "event", "appended_by", "position", "created_at", "ended_at", "approval_message", "decision", "poll_count", "poll_started_at", "deadline", "workflow", "began_at", "ready_at", "signal", "signal_payload_example", "waiting_since", "earlier_decisions")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -278,6 +278,9 @@ class StageView(_message.Message):
     BEGAN_AT_FIELD_NUMBER: _ClassVar[int]
     READY_AT_FIELD_NUMBER: _ClassVar[int]
     SIGNAL_FIELD_NUMBER: _ClassVar[int]
+    SIGNAL_PAYLOAD_EXAMPLE_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SINCE_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_DECISIONS_FIELD_NUMBER: _ClassVar[int]
     name: str
     handler: str
     status: StageStatus
@@ -305,7 +308,10 @@ class StageView(_message.Message):
     began_at: _timestamp_pb2.Timestamp
     ready_at: _timestamp_pb2.Timestamp
     signal: str
-    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[StageStatus, str]] = ..., waiting_on: _Optional[str] = ..., input_json: _Optional[str] = ..., output_json: _Optional[str] = ..., progress_json: _Optional[str] = ..., attempts: _Optional[_Iterable[_Union[Attempt, _Mapping]]] = ..., omitted: _Optional[_Iterable[_Union[StagePart, str]]] = ..., retry_count: _Optional[int] = ..., next_retry_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., event: _Optional[bool] = ..., appended_by: _Optional[str] = ..., position: _Optional[int] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., approval_message: _Optional[str] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., poll_count: _Optional[int] = ..., poll_started_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., deadline: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., workflow: _Optional[bool] = ..., began_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ready_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., signal: _Optional[str] = ...) -> None: ...
+    signal_payload_example: str
+    waiting_since: _timestamp_pb2.Timestamp
+    earlier_decisions: _containers.RepeatedCompositeFieldContainer[Decision]
+    def __init__(self, name: _Optional[str] = ..., handler: _Optional[str] = ..., status: _Optional[_Union[StageStatus, str]] = ..., waiting_on: _Optional[str] = ..., input_json: _Optional[str] = ..., output_json: _Optional[str] = ..., progress_json: _Optional[str] = ..., attempts: _Optional[_Iterable[_Union[Attempt, _Mapping]]] = ..., omitted: _Optional[_Iterable[_Union[StagePart, str]]] = ..., retry_count: _Optional[int] = ..., next_retry_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., labels: _Optional[_Mapping[str, str]] = ..., event: _Optional[bool] = ..., appended_by: _Optional[str] = ..., position: _Optional[int] = ..., created_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ended_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., approval_message: _Optional[str] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., poll_count: _Optional[int] = ..., poll_started_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., deadline: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., workflow: _Optional[bool] = ..., began_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., ready_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., signal: _Optional[str] = ..., signal_payload_example: _Optional[str] = ..., waiting_since: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., earlier_decisions: _Optional[_Iterable[_Union[Decision, _Mapping]]] = ...) -> None: ...
 
 class Attempt(_message.Message):
     __slots__ = ("number", "execution_id", "worker_id", "started_at", "ended_at", "outcome", "error", "ready_at")

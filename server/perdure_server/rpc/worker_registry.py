@@ -5,15 +5,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 
 from perdure._shared.limits import KIB, MIB
 from perdure.v1 import worker_service_pb2
 from perdure_server.engine.commands.worker_commands import Lease
 from perdure_server.engine.dispatch.task_requests import HandlerSet, TaskRequest
 from perdure_server.rpc.auth.access import Caller
-from perdure_server.rpc.former_handlers import FormerHandlers
 from perdure_server.rpc.overload.budget import Budget, Reservation
 from perdure_server.store.queries.live_workers import LiveWorker, LocalWorkers
+from perdure_server.store.queries.offered_handlers import MOST_PER_APP, Offers
 
 # A worker is remembered for a lease period after its last call, but for at least this long. With a very short lease
 # period, a busy worker would otherwise drop out of the list between its calls.
@@ -59,7 +60,9 @@ class WorkerRegistry:
         self._workers: dict[tuple[str, ...], _RegisteredWorker] = {}
         self._memory = Budget("workers", share=8 * MIB, total=24 * MIB)
         self._prune_at = 0.0
-        self._former = FormerHandlers()
+        # The handlers of the workers that have come or gone since `take_offers`, and an event that says there are some.
+        self._offers: dict[str, dict[str, float]] = {}
+        self.has_offers = asyncio.Event()
         # This server's id among the servers that share the database.
         self.server = server
         # Set when a worker appears or changes its handlers, and when it is dropped at the end of a Lease call. It
@@ -95,8 +98,8 @@ class WorkerRegistry:
         if before is None or before.handler_set.abilities != worker.handler_set.abilities:
             self.changed.set()
             self.apps_with_newcomers.add(call.app)
-            if before is not None:
-                self._former.note(call.app, before.handler_set.handlers, worker.last_seen)
+            for each in filter(None, (before, worker)):
+                self._note_offers(each, worker.last_seen)
         elif before.handler_set.blocked_by != worker.handler_set.blocked_by:
             self.changed.set()
         if before is not None:
@@ -114,17 +117,21 @@ class WorkerRegistry:
         finally:
             if self._workers.get(key) is worker and worker.reservation is None:
                 del self._workers[key]
-                self._former.note(worker.app, worker.handler_set.handlers, time.time())
+                self._note_offers(worker, time.time())
                 self.changed.set()
 
     def local(self, app: str) -> LocalWorkers:
         """Any thread may call this."""
         return LocalWorkers(self.server, [each.listed() for each in self._live() if each.app == app])
 
-    def former_handlers(self, app: str) -> dict[str, float]:
-        """Return the handlers that workers have lately stopped offering here, each with when it was last offered."""
+    def take_offers(self, *, of_all: bool) -> Offers:
+        """Return the handlers of the workers that have come or gone since the last call, or else of all workers too."""
         self._prune()
-        return self._former.of_app(app, time.time())
+        for worker in self._live() if of_all else ():
+            self._note_offers(worker, worker.last_seen)
+        taken, self._offers = self._offers, {}
+        self.has_offers.clear()
+        return taken
 
     def overdue(self, app: str) -> set[str]:
         """Return the ids of the listed workers that have missed a call, and so may have died."""
@@ -154,7 +161,14 @@ class WorkerRegistry:
         for key, worker in list(self._workers.items()):
             if worker.call is None and worker.last_seen <= now - self._remember_seconds:
                 self._workers.pop(key).release()
-                self._former.note(worker.app, worker.handler_set.handlers, worker.last_seen)
+                self._note_offers(worker, worker.last_seen)
+
+    def _note_offers(self, worker: _RegisteredWorker, offered_at: float) -> None:
+        noted = self._offers.setdefault(worker.app, {})
+        for name in islice(worker.handler_set.handlers, MOST_PER_APP):
+            if name in noted or len(noted) < MOST_PER_APP:
+                noted[name] = max(noted.get(name, 0), offered_at)
+        self.has_offers.set()
 
 
 def _key(app: str, request: worker_service_pb2.LeaseRequest) -> tuple[str, ...]:

@@ -205,6 +205,7 @@ def to_stage(row: Row) -> Stage:
     fields["handler"], fields["waits_for"] = sys.intern(fields["handler"]), fields["waits_for"] or ()
     fields["route"] = sys.intern(fields["route"])
     fields["restarted_from"] = fields.get("restarted_from") or ()
+    fields["earlier_decisions"] = tuple(map(urlsafe_b64decode, fields.get("earlier_decisions", ())))
 
     if lease := fields["lease"]:
         lease["options"] = _bytes(lease["options"])

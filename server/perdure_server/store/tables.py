@@ -557,6 +557,16 @@ rosters = Table(
     _required("workers", Text),
 )
 
+# When a worker last offered each handler. See `queries/offered_handlers.py`.
+offered_handlers = Table(
+    "perdure_offered_handlers",
+    metadata,
+    _key("app", Key),
+    _key("name", Key),
+    _required("offered_at", Double),
+    Index("perdure_offered_handlers_by_age", "offered_at"),
+)
+
 # The large operations in progress. Their pieces (groups of writes) are still being stored or, once `committed` is set,
 # applied. A piece contains rows in the order of their tables' columns, so a migration that changes a table must first
 # apply the pieces of committed operations and delete the rest. See `queries/operations.py`.

@@ -69,6 +69,19 @@ def present_in(run: Run) -> SqlCondition:
     return (_column.run_id == run.id) & sa.not_(_column.removed)
 
 
+def needing_a_person(
+    reader: ViewReader, status: StageStatus, after: tuple[str, int], count: int
+) -> list[tuple[str, int]]:
+    """Return the next stages that are STALLED, or WAITING_FOR_APPROVAL, each as its run's id and its position."""
+    query = (
+        sa.select(_column.run_id, _column.position)
+        .where(_column.app == reader.app, sa.text(tables.NEEDS_A_PERSON), _column.status == status.value)
+        .where(sa.tuple_(_column.run_id, _column.position) > after)
+        .order_by(_column.run_id, _column.position)
+    )
+    return [(run_id, position) for run_id, position in reader.connection.execute(query.limit(count))]
+
+
 def stalled_runs(reader: ViewReader) -> sa.Select[Any]:
     """Return a query for the ids of the application's runs that have a STALLED stage."""
     return _STALLED.where(_column.app == reader.app)

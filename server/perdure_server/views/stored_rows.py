@@ -50,6 +50,8 @@ def _readable(fields: dict[str, Any]) -> dict[str, Any]:
     fields["spec"] = _to_dict(pipeline_pb2.Stage.FromString(fields["spec"]))
     for name in ("error", "stop_error"):
         fields[name] = _decoded(run_pb2.Error, fields[name])
+    if decisions := fields.get("earlier_decisions"):
+        fields["earlier_decisions"] = [_decoded(run_pb2.Decision, each) for each in decisions]
     if lease := fields["lease"]:
         lease["options"] = _decoded(HandlerOffer, lease["options"])
         # The nonce is secret: anyone who saw it could report a result for the attempt.

@@ -18,7 +18,7 @@ def test_runs_lists_and_filters(cluster):
 
     heading, newest, oldest = cluster.cli("runs", "--label", label).stdout.splitlines()
     assert heading.split()[:3] == ["ID", "NAME", "STATUS"]
-    assert newest.split()[:4] == [cancelled.id, "other", "CANCELLED", "1/1"]
+    assert newest.split()[:4] == [cancelled.id, "other", "CANCELLED", "1"]
     assert oldest.endswith("no worker serves handler 'never-offered'")
 
     running = json.loads(cluster.cli("runs", "--label", label, "--status", "running", "--json").stdout)

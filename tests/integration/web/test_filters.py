@@ -3,7 +3,7 @@
 import html
 import re
 from contextlib import suppress
-from datetime import UTC, timedelta
+from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
 import pytest
@@ -87,6 +87,33 @@ def test_a_stalled_run_has_a_badge_a_filter_and_its_reason_on_the_front_page(clu
     page = get(cluster.server, "/", name=name, stalled="yes")
     assert (page.run_ids, 'class="badge STALLED"' in page.html) == ([stalled.id], True)
     assert "a typo" in get(cluster.server, "/").text.partition("Filter")[0]
+
+
+def test_a_stall_is_dated_from_its_first_turn_that_stalled(cluster, name):
+    @cluster.app.workflow(name=name, on_error="stall")
+    async def broken() -> None:
+        await workflow.wait_for_signal("go")
+        raise KeyError("a typo")
+
+    run = cluster.start(broken)
+    stage_when(run, "go", StageStatus.WAITING_FOR_SIGNAL)
+    run.signal("go")
+    stalled = stage_when(run, name, lambda stage: stage.status == "STALLED" and len(stage.attempts) > 2)
+
+    assert stalled.waiting_since == stalled.attempts[1].ended_at
+    shown = re.search(
+        f'id="row-{run.id}-0".*?datetime="([^"]*)"', get(cluster.server, "/waiting?stalled").html, re.DOTALL
+    )
+    assert abs(datetime.fromisoformat(shown[1]) - stalled.waiting_since) < timedelta(seconds=1)
+
+
+def test_a_group_whose_cause_is_masked_links_to_a_run_of_it(cluster, name):
+    run = cluster.start(Pipeline(name, secrets={"s": "S3CRET"}).stage("s", name))
+    cluster.raw.fail(cluster.raw.lease(name), "BAD_S3CRET", retryable=False)
+
+    page = get(cluster.server, "/").html
+    assert "S3CRET" not in page
+    assert re.search(f'<a href="/runs/{run.id}">1 run\\s+failed in <b>{name}', page)
 
 
 def group_of(server, words):

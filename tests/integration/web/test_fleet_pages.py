@@ -100,20 +100,25 @@ def test_a_count_that_may_be_too_low_says_so(cluster, name):
     cluster.raw.lease(name)
     for path in ("/policies", "/workers"):
         assert "More may be held" in get(cluster.server, path).text
+    assert cluster.client.policies.get(name).may_hold_more
+    assert f"{MOST_CHECKED}+" in cluster.cli("policy", "list").stdout
 
     cluster.client.policies.put(Policy(name, handler=name, concurrency=1))
     assert "More may be held" not in get(cluster.server, "/policies").text
-    assert cluster.client.policies.get(name).held == MOST_CHECKED + 1
+    view = cluster.client.policies.get(name)
+    assert (view.held, view.may_hold_more) == (MOST_CHECKED + 1, False)
 
 
-def test_the_handlers_of_a_worker_that_has_gone_stay_listed_as_unserved(cluster):
-    handler = uuid.uuid4().hex
+def test_the_handlers_of_a_worker_that_has_gone_stay_listed_as_unserved_on_every_server(own_cluster):
+    cluster, handler = own_cluster(), uuid.uuid4().hex
     request = LeaseRequest(worker_id="w", handlers=[{"name": handler}], wait_seconds=60)
     call = cluster.raw.work.Lease.future(request)
     wait_until(lambda: "1 worker" in row(cluster, "/workers", f"route-{handler}"))
 
     call.cancel()
     wait_until(lambda: "No worker Last served" in row(cluster, "/workers", f"route-{handler}"))
+    cluster.server.kill()
+    assert "No worker Last served" in row(own_cluster(), "/workers", f"route-{handler}")
 
 
 @pytest.mark.slow

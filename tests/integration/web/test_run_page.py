@@ -2,10 +2,16 @@
 
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import date
+from typing import Literal
 
 import pytest
 
-from perdure import Failure, Pipeline, Stage
+from perdure import Failure, Pipeline, Stage, workflow
+from tests.support.cluster import stage_when
 from tests.support.web import get, post
 
 
@@ -108,3 +114,79 @@ def test_a_second_person_to_decide_is_told_that_nothing_was_recorded(cluster, ac
     assert f"had already been {verb}, so nothing more was recorded" in second.text
     assert f"{verb.capitalize()}." not in second.text
     assert "ada" in get(cluster.server, second.link(">See who decided")).text
+
+
+def test_of_two_people_who_decide_at_once_exactly_one_is_told_that_it_was_recorded(cluster):
+    def decide(run, by):
+        together.wait()
+        reply = post(cluster.server, f"/runs/{run.id}/approve?stage=0", by=by)
+        return "Approved." in get(cluster.server, reply.headers["Location"]).text
+
+    together = threading.Barrier(2)
+    with ThreadPoolExecutor(2) as threads:
+        for _ in range(5):
+            run = cluster.start(Pipeline("p").approval("check").sleep("later", 3600))
+            told = dict(zip(["ada", "bo"], threads.map(decide, [run, run], ["ada", "bo"]), strict=True))
+            assert [by for by in told if told[by]] == [run.view().stages["check"].decision.by]
+
+
+@pytest.mark.parametrize("in_workflow", [False, True])
+def test_earlier_decisions_stay_visible_after_a_rerun(cluster, in_workflow):
+    @cluster.app.workflow
+    async def reviewed() -> None:
+        await workflow.approval("check")
+
+    run = cluster.start(reviewed if in_workflow else Pipeline("p").approval("check"), secrets={"s": "s3cret"})
+    for number in range(12):
+        stage_when(run, "check", "WAITING_FOR_APPROVAL")
+        run.reject("check", f"no {number} s3cret", by="ada")
+        run.wait(30)
+        run.rerun()
+
+    waiting = stage_when(run, "check", "WAITING_FOR_APPROVAL")
+    assert [each.reason for each in waiting.earlier_decisions] == [f"no {n} [REDACTED]" for n in range(2, 12)]
+    assert re.search(r"Rejected before by ada, [\w ]+ : no 11 \[REDACTED]", lead(cluster, run))
+
+    run.approve("check", by="bo")
+    position = re.search(
+        r'href="([^"]*/stages/\d+)"[^>]*>\s*check<', get(cluster.server, f"/runs/{run.id}").html
+    )[1]
+    assert re.search("Approved by bo.*Rejected before by ada", get(cluster.server, position).text)
+
+
+@dataclass
+class Line:
+    sku: str
+    count: int = 5
+
+
+@dataclass
+class Payment:
+    kind: Literal["card", "cash"]
+    lines: list[Line]
+    paid_on: date | None
+    token: str = "a default"
+
+
+@pytest.mark.parametrize("wait", ["wait_for_signal", "receive"])
+def test_a_signals_form_shows_the_shape_that_the_wait_expects(cluster, wait):
+    @cluster.app.workflow
+    async def paid() -> None:
+        await getattr(workflow, wait)("payment", Payment)
+
+    run = cluster.start(paid)
+    stage_when(run, "payment", "WAITING_FOR_SIGNAL")
+    example = (
+        get(cluster.server, f"/runs/{run.id}/signal?stage=1")
+        .text.partition("this shape: ")[2]
+        .partition(" It ")[0]
+    )
+    assert json.loads(example) == {
+        "kind": "card",
+        "lines": [{"sku": "", "count": 0}],
+        "paid_on": "2030-01-31",
+        "token": "",
+    }
+
+    post(cluster.server, f"/runs/{run.id}/signal?stage=1", name="payment", payload=example)
+    assert run.wait(30).status == "COMPLETED"

@@ -9,7 +9,7 @@ from lib.processes import Server
 from perdure import Client, Pipeline
 from tests.integration.web.test_sign_in import signed_in
 from tests.support.calls import admin_key
-from tests.support.cluster import execute
+from tests.support.cluster import execute, perdure
 from tests.support.web import get, post
 
 
@@ -86,3 +86,16 @@ def test_links_redirects_and_the_cookie_keep_a_path_prefix(site):
         .headers["location"]
         .startswith("/sign-in")
     )
+
+
+def test_a_restore_does_not_bring_back_a_session(tmp_path):
+    db, backup = f"sqlite:///{tmp_path}/perdure.db", tmp_path / "backup.db"
+    with Server(db) as server:
+        headers = signed_in(server, admin_key(db, "shop")) | {"Host": server.url.removeprefix("http://")}
+        assert get(server, "/", headers).status == 200
+        assert perdure("db", "backup", backup, "--db", db).returncode == 0
+
+    restored = f"sqlite:///{tmp_path}/restored.db"
+    assert perdure("db", "restore", backup, "--db", restored).returncode == 0
+    with Server(restored) as server:
+        assert get(server, "/", headers).status == 303

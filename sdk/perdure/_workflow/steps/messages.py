@@ -73,10 +73,10 @@ def receive(factory: StepFactory, types: Mapping[str, Any], timeout: Duration | 
         step_identity.signal_target(types)[: limits.NAME_LENGTH], signal=first, timeout=timeout
     )
     stage._message.wait_for_signal.other_signals.extend(others)
+    codecs = {name: codec_for(each) for name, each in types.items()}
+    stage._message.wait_for_signal.payload_example = codecs[first].example
     check_stage(stage._message, wire.STEP_KIND_SIGNAL)
-    return _Receive(
-        factory, wire.NewStep(stage=stage._message), {name: codec_for(each) for name, each in types.items()}
-    )
+    return _Receive(factory, wire.NewStep(stage=stage._message), codecs)
 
 
 class _Receive(Step):

@@ -122,7 +122,8 @@ def _row(view: PolicyView) -> list[str]:
     running = str(view.running) if view.concurrency else "-"
     runs = f"{view.runs_under_way} under way, {view.runs_waiting} waiting" if view.open_runs else "-"
     sets = _limits(view) + (" (the breaker is OPEN)" if view.breaker_open else "")
-    return [view.name, ", ".join(matches) or "everything", running, str(view.held), runs, sets]
+    held = f"{view.held}+" if view.may_hold_more else str(view.held)
+    return [view.name, ", ".join(matches) or "everything", running, held, runs, sets]
 
 
 def _limits(policy: Policy) -> str:

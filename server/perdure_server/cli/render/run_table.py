@@ -4,7 +4,7 @@ import time
 
 from rich.text import Text
 
-from perdure import RunSummary
+from perdure import RunStatus, RunSummary
 from perdure_server.cli.render.output import coloured, local_time, table
 from perdure_server.wording import compact_duration, run_title, shortened
 
@@ -15,7 +15,7 @@ def run_table(runs: list[RunSummary], width: int | None) -> list[Text]:
             run.id,
             run_title(run.name, run.method),
             coloured(run.status),
-            f"{run.stage_count - run.open_stage_count}/{run.stage_count}",
+            _stages(run),
             _start(run, width),
             run.key or run.idempotency_key or "-",
             _detail(run),
@@ -30,6 +30,13 @@ def call_table(calls: list[RunSummary], width: int | None) -> list[Text]:
         [run.id, run.method or "-", coloured(run.status), _start(run, width), _detail(run)] for run in calls
     ]
     return table(["ID", "METHOD", "STATUS", _start_heading(width), "DETAIL"], rows, width)
+
+
+def _stages(run: RunSummary) -> str:
+    """Return how many of the run's stages have ended. For a failed or cancelled run, that would read as success."""
+    if run.status in (RunStatus.FAILED, RunStatus.CANCELLED):
+        return str(run.stage_count)
+    return f"{run.stage_count - run.open_stage_count}/{run.stage_count}"
 
 
 def _start_heading(width: int | None) -> str:

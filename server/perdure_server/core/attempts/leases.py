@@ -287,6 +287,8 @@ def stall(run: Run, stage: Stage, why: str, ctx: DecisionContext, details_json: 
     stage.lease = None
     failures.set_error(run, stage, error, ctx)
 
+    if not workflow.stalls or workflow.stalled_at is None:
+        workflow.stalled_at = ctx.now
     workflow.stalls += 1
     delay = min(2.0 ** min(workflow.stalls - 1, 10), _LONGEST_STALL_SECONDS) * ctx.random.uniform(0.8, 1)
     transitions.move(run, stage, StageStatus.STALLED, ctx, due_at=ctx.now + delay)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import heappush
 
-from perdure._shared import limits, step_identity, validation
+from perdure._shared import limits, step_identity, truncation, validation
 from perdure._shared.enums import ErrorCode, StageStatus
 from perdure.v1 import pipeline_pb2, run_pb2
 from perdure.v1.worker_service_pb2 import Failure
@@ -61,6 +61,8 @@ class SignalWaitKind(Kind):
         validation.check_count(1 + len(others), limits.SIGNAL_NAMES, "the names of one wait")
         for name in others:
             validation.check_name(name, "other_signals: a name")
+        example = definition.wait_for_signal.payload_example
+        validation.check_size(truncation.size_of(example), limits.EXAMPLE_BYTES, "payload_example")
 
     @classmethod
     def initial_state(cls, definition: pipeline_pb2.Stage) -> tuple[str, Sequence[str]]:

@@ -82,6 +82,7 @@ class Keys:
             self._withdraw(former.key)
             stage.key, stage.completions = former.key, former.completions
             stage.resets, stage.restarted_from = former.resets, former.restarted_from
+            stage.earlier_decisions = former.earlier_decisions
         else:
             if (step := stage.step) is not None and parent is not None:
                 prefix = key_prefix(parent, step.continuation or 0, step.kind)

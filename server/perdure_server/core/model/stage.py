@@ -102,9 +102,11 @@ class Stage:
     # When the stage's sleep ends, or its wait, poll or workflow times out. Unless the stage is RUNNING, `due_at` is no
     # later than this.
     deadline: float | None = None
-    # When the stage began to wait for a signal or an approval. Only metrics read this.
+    # When the stage began to wait for a signal or an approval.
     waiting_since: float | None = None
     approval: Approval | None = None
+    # The last few serialized `Decision`s that a retry or a rerun has set aside, oldest first.
+    earlier_decisions: Sequence[bytes] = ()
 
     # The stage's attempts. `ready_at` is when it became READY, and is set exactly while it is READY and its run is
     # neither paused nor waiting for its turn.
@@ -192,6 +194,8 @@ class Stage:
             size += _WORKFLOW_BYTES
         if self.approval is not None:
             size += len(self.approval.message) + len(self.approval.decision or b"")
+        if self.earlier_decisions:
+            size += sum(map(len, self.earlier_decisions))
         return size + len(self.error or b"") + len(self.stop_error or b"")
 
     def clear_caches(self) -> None:

@@ -108,6 +108,8 @@ class Workflow:
     uncompensated: bool = False
     # How many turns in a row have stalled.
     stalls: int = 0
+    # When the first of those turns stalled. The first release did not store this.
+    stalled_at: float | None = None
     # The error of a task in the workflow's code that nothing has awaited. Views show it.
     background_error: str = ""
     restart: Restart | None = None

@@ -16,6 +16,8 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.runs import causes, streams
 
+_DECISIONS_KEPT = 10
+
 
 def descendants(run: Run, workflow: Stage) -> list[Stage]:
     return list(run.subtree(workflow))[1:]
@@ -76,7 +78,7 @@ def remove(
             and not member.children
             and not isinstance(member.kind, WorkflowKind | SignalWaitKind)
         )
-        outcome = (member.output_size, member.approval)
+        outcome = (member.output_size, member.approval, member.earlier_decisions)
         keeps_outcome = member in preserved and completed and is_single
         first_chunk = member.first_chunk
         if keeps_outcome:
@@ -87,7 +89,7 @@ def remove(
         if member in preserved:
             member.completions -= completed
             if keeps_outcome:
-                member.output_size, member.approval = outcome
+                member.output_size, member.approval, member.earlier_decisions = outcome
                 member.first_chunk = first_chunk
         elif isinstance(member.kind, WorkflowKind) and member.kind.continuations:
             member.restarted_from = [*member.restarted_from, member.kind.continuations]
@@ -180,6 +182,8 @@ def _clear(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     stage.kind.reset(run, stage, ctx)
     streams.withdraw_all(run, stage, ctx)
 
+    if stage.approval is not None and stage.approval.decision is not None:
+        stage.earlier_decisions = (*stage.earlier_decisions, stage.approval.decision)[-_DECISIONS_KEPT:]
     stage.deadline = stage.began_at = stage.ended_at = stage.waiting_since = None
     stage.error = stage.approval = stage.workflow = None
     stage.output_size = stage.progress_size = 0

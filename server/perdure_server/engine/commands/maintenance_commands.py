@@ -9,7 +9,7 @@ from perdure_server.core.runs import control
 from perdure_server.engine.commands.base import Command
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store.encryption import state
-from perdure_server.store.queries import keys, live_workers, operations, purging, run_reads
+from perdure_server.store.queries import keys, live_workers, offered_handlers, operations, purging, run_reads
 from perdure_server.store.queries.live_workers import LiveWorker
 
 _RECEIPTS_KEPT_SECONDS = 7 * 86400
@@ -30,6 +30,7 @@ class Purge(Command[bool]):
         self._count += purging.spent_signals(connection, now - _RECEIPTS_KEPT_SECONDS, now)
         self._count += purging.expired_workers(connection, now)
         self._count += purging.expired_sessions(connection, now)
+        self._count += purging.offered_handlers(connection, now - offered_handlers.KEPT_SECONDS)
         # The entities that this transaction has read may be about to get a call.
         expired = purging.expired_entities(connection, now, {*txn.entities, *txn.ctx.changes.entities})
         self._count += expired
@@ -72,6 +73,18 @@ class PublishWorkers(Command[bool]):
 
     def decide(self, txn: Transaction) -> None:
         live_workers.replace(txn.connection, self._server, self._by_app, txn.ctx.now + self._seconds)
+
+    def answer(self, txn: Transaction) -> bool:
+        return True
+
+
+class RecordOffers(Command[bool]):
+    def __init__(self, offers: offered_handlers.Offers) -> None:
+        super().__init__("")
+        self._offers = offers
+
+    def decide(self, txn: Transaction) -> None:
+        offered_handlers.record(txn.connection, self._offers)
 
     def answer(self, txn: Transaction) -> bool:
         return True

@@ -67,7 +67,7 @@ def restore(source: Path, url: str, blobs: str | None = None) -> list[ActiveKey]
             raise Conflict(f"{log} exists; move it away, with the database that it belongs to")
         # A source with a write-ahead log beside it may be in use, and is incomplete without that log.
         is_immutable = not Path(f"{source.resolve()}-wal").exists()
-        _copy(source, target, partial(_unpack_blobs, store=store), immutable=is_immutable)
+        _copy(source, target, partial(_prepare_restored, store=store), immutable=is_immutable)
         return _active_keys(target)
 
 
@@ -99,6 +99,14 @@ def _pack_blobs(copy: sqlite3.Connection, store: BlobStore) -> list[str]:
                 else:
                     copy.execute(f"INSERT INTO {_PARTS} VALUES (?, ?, ?)", [blob_id, number, data])
     return list(incomplete)
+
+
+def _prepare_restored(copy: sqlite3.Connection, store: BlobStore) -> None:
+    # The backup's dashboard sessions may have been signed out since.
+    if _has_table(copy, tables.sessions.name):
+        with copy:
+            copy.execute(f"DELETE FROM {tables.sessions.name}")
+    _unpack_blobs(copy, store)
 
 
 def _unpack_blobs(copy: sqlite3.Connection, store: BlobStore) -> None:

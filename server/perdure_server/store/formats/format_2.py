@@ -45,7 +45,7 @@ STAGE = (
     "in_workflow", "fingerprint", "failing", "follows_failure", "began_at", "ended_at", "outcome_changed_in",
     "output_size", "progress_size", "error", "error_size", "deadline", "waiting_since", "attempt_count",
     "key", "completions", "resets", "released_continuations", "stop_reason", "stop_error", "restarted_from",
-    "first_chunk", "first_unsaved_chunk", "queue",
+    "first_chunk", "first_unsaved_chunk", "queue", "earlier_decisions",
 )  # fmt: skip
 LEASE = (
     "options", "nonce", "worker_id", "started_at", "expires_at", "progress_at", "timeout",
@@ -58,7 +58,7 @@ WORKFLOW = (
     "asked_to_stop_at", "spared", "unstopped", "held_compensation", "failed_at", "uncompensated", "stalls",
     "background_error", "restart", "restart_at", "next_input_size", "published", "published_at",
     "unmatched_names", "lost_turn", "label_changes", "first_chunk_on_cancel", "version", "code_id",
-    "code_since", "misfits", "worker_tag",
+    "code_since", "misfits", "worker_tag", "stalled_at",
 )  # fmt: skip
 STEP = (
     "number", "kind", "target", "asked_at", "input_size", "input_replaced", "entry_state", "entry",

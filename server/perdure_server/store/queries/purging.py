@@ -46,6 +46,10 @@ def expired_workers(connection: Connection, before: float) -> int:
     return _delete_some(connection, tables.rosters, tables.rosters.c.expires_at < before)
 
 
+def offered_handlers(connection: Connection, before: float) -> int:
+    return _delete_some(connection, tables.offered_handlers, tables.offered_handlers.c.offered_at < before)
+
+
 def expired_sessions(connection: Connection, before: float) -> int:
     return _delete_some(connection, tables.sessions, tables.sessions.c.expires_at < before)
 

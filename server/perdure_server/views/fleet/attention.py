@@ -11,6 +11,7 @@ from perdure_server.core.runs.causes import REJECTION
 from perdure_server.masking.masker import Masker
 from perdure_server.store import tables
 from perdure_server.store.errors import Damaged
+from perdure_server.views import stage_rows
 from perdure_server.views.fleet.backlog import Backlog, QueueView, backlog
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import stage_views
@@ -58,6 +59,8 @@ class FailureGroup(NamedTuple):
     place: str
     run_count: int
     latest_at: float
+    # Set if part of the cause is masked. No filter can then find the group, so the page links to this run of it.
+    masked_run_id: str = ""
 
     @property
     def is_rejection(self) -> bool:
@@ -90,22 +93,16 @@ def attention(reader: ViewReader, _request: None) -> Attention:
 
 
 def waiting_stages(reader: ViewReader, page: WaitingStagesQuery) -> list[WaitingStage]:
-    query = (
-        sa.select(_stage.run_id, _stage.position)
-        .where(_stage.app == reader.app, sa.text(tables.NEEDS_A_PERSON), _stage.status == page.status.value)
-        .where(sa.tuple_(_stage.run_id, _stage.position) > page.after)
-        .order_by(_stage.run_id, _stage.position)
-    )
-    found = reader.connection.execute(query.limit(page.size)).all()
-    runs = {run.id: run for run in reader.runs({row.run_id for row in found})}
+    found = stage_rows.needing_a_person(reader, page.status, page.after, page.size)
+    runs = {run.id: run for run in reader.runs({run_id for run_id, _ in found})}
 
     listed = []
-    for row in found:
-        run = runs[row.run_id]
+    for run_id, position in found:
+        run = runs[run_id]
         # The list of runs shows a damaged run, and nobody could act on its stage here.
         with suppress(Damaged):
             masker = Masker.of_run(reader.connection, run.id)
-            [view] = stage_views.without_payloads(reader, run, [row.position], masker)
+            [view] = stage_views.without_payloads(reader, run, [position], masker)
             method = run.entity_call.method if run.entity_call else None
             key = masker.text(run.key or run.idempotency_key or "") or None
             listed.append(WaitingStage(run.id, run.name, method, key, view))
@@ -139,8 +136,11 @@ def _failures(reader: ViewReader) -> list[FailureGroup]:
         # run's own page shows it too, so nothing more is revealed.
         if masker := _masker_of_group(reader, cause, newest_id):
             handler, code, step, kind, place = (each or "" for each in cause)
-            code, kind, place = map(masker.text, (code, kind, place))
-            groups.append(FailureGroup(handler, code, step, kind, place, count, latest_at))
+            group = FailureGroup(
+                handler, masker.text(code), step, masker.text(kind), masker.text(place), count, latest_at
+            )
+            is_masked = (group.code, group.type, group.place) != (code, kind, place)
+            groups.append(group._replace(masked_run_id=newest_id) if is_masked else group)
     return groups
 
 

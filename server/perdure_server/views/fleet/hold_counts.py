@@ -54,12 +54,16 @@ class HoldCounts:
         self._unsorted: dict[tuple[str, str], Hold] = {}
         # False if there were more than `MOST_CHECKED` stages to check one by one, so that the counts may be too low.
         self.is_complete = True
+        self._checked_one_by_one: list[Policy] = []
         for hold in self._unsorted_holds():
             _add(self._unsorted, hold)
 
     def of_policy(self, name: str) -> int:
         depth = self._reader.connection.scalar(sa.select(sa.func.sum(self._queues(name).c.depth)))
         return int(depth or 0) + sum(hold.depth for hold in self._unsorted_of(name))
+
+    def may_hold_more(self, name: str) -> bool:
+        return not self.is_complete and any(policy.name == name for policy in self._checked_one_by_one)
 
     def by_route(self, routes: list[str]) -> Counter[str]:
         queue = self._queues(None).c
@@ -118,7 +122,7 @@ class HoldCounts:
 
     def _unsorted_holds(self) -> Iterator[Hold]:
         counted: set[str] = set()
-        to_check = []
+        to_check = self._checked_one_by_one
         for policy in filter(self._may_be_full, self._reader.limiting_policies):
             if not policy.handler or policy.pipeline or policy.labels or policy.per_label:
                 to_check.append(policy)

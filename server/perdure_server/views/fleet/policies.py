@@ -36,6 +36,7 @@ def list_policies(reader: ViewReader, request: wire.ListPoliciesRequest) -> wire
 def _view(reader: ViewReader, holds: HoldCounts, message: wire.Policy) -> wire.PolicyView:
     policy = Policy(message)
     view = wire.PolicyView(policy=message, held=holds.of_policy(message.name))
+    view.may_hold_more = holds.may_hold_more(message.name)
     if policy.open_runs:
         queue = tables.admission_queues.c
         totals = sa.select(sa.func.sum(queue.held), sa.func.sum(queue.waiting))

@@ -2,17 +2,14 @@
 
 from typing import NamedTuple
 
-import sqlalchemy as sa
-
 from perdure._shared.enums import StageStatus
 from perdure_server.core.graph import routing
 from perdure_server.core.model.route import parse
-from perdure_server.store import tables
 from perdure_server.store.queries import work_reads
+from perdure_server.views import stage_rows
 from perdure_server.views.reader import ViewReader
 
 _STAGES_AT_ONCE = 500
-_stage = tables.stages.c
 
 
 class UnservedRoutes(NamedTuple):
@@ -46,16 +43,4 @@ def stages_on(reader: ViewReader, route: str) -> list[tuple[str, int]]:
 
 def stalled(reader: ViewReader, after: tuple[str, int]) -> list[tuple[str, int]]:
     """Return the next STALLED stages, each as its run's id and its position."""
-    query = (
-        sa.select(_stage.run_id, _stage.position)
-        .where(
-            _stage.app == reader.app,
-            sa.text(tables.NEEDS_A_PERSON),
-            _stage.status == StageStatus.STALLED.value,
-        )
-        .where(sa.tuple_(_stage.run_id, _stage.position) > after)
-        .order_by(_stage.run_id, _stage.position)
-    )
-    return [
-        (run_id, position) for run_id, position in reader.connection.execute(query.limit(_STAGES_AT_ONCE))
-    ]
+    return stage_rows.needing_a_person(reader, StageStatus.STALLED, after, _STAGES_AT_ONCE)

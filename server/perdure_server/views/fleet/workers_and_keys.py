@@ -9,6 +9,7 @@ from perdure.v1 import key_service_pb2 as key_wire
 from perdure.v1 import run_service_pb2 as run_wire
 from perdure_server.core import api_keys
 from perdure_server.store.queries import keys as stored
+from perdure_server.store.queries import offered_handlers
 from perdure_server.store.queries.live_workers import LiveWorker
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.replies import page_by_index, timestamp
@@ -56,3 +57,8 @@ def _clashes(workers: Sequence[LiveWorker]) -> set[str]:
             if mine[name] != theirs[name] and not is_new_release:
                 found.add(name)
     return found
+
+
+def lately_offered(reader: ViewReader, _request: None) -> dict[str, float]:
+    """Return when a worker of any server last offered each handler."""
+    return offered_handlers.latest(reader.connection, reader.app, reader.now)

@@ -183,7 +183,7 @@ def _view(run: Run, stage: Stage, payloads: Mapping[PayloadKey, str], masker: Ma
     def payload(kind: Payload) -> str:
         return masker.json(payloads.get((run.id, stage.position, kind.value), ""))
 
-    definition = stage.definition()
+    definition, decided = stage.definition(), stage.approval.decision if stage.approval else None
     view = run_pb2.StageView(
         name=stage.name,
         handler=stage.handler,
@@ -202,7 +202,10 @@ def _view(run: Run, stage: Stage, payloads: Mapping[PayloadKey, str], masker: Ma
         created_at=timestamp(stage.created_at),
         ended_at=timestamp(stage.ended_at),
         approval_message=masker.text(stage.approval.message.decode()) if stage.approval else "",
-        decision=_decision(stage, masker),
+        decision=_decision(decided, masker) if decided is not None else None,
+        earlier_decisions=[_decision(each, masker) for each in stage.earlier_decisions],
+        waiting_since=timestamp(_waiting_since(stage)),
+        signal_payload_example=masker.text(definition.wait_for_signal.payload_example),
         deadline=timestamp(stage.deadline),
         began_at=timestamp(stage.began_at),
         ready_at=timestamp(stage.ready_at),
@@ -211,10 +214,14 @@ def _view(run: Run, stage: Stage, payloads: Mapping[PayloadKey, str], masker: Ma
     return view
 
 
-def _decision(stage: Stage, masker: Masker) -> run_pb2.Decision | None:
-    if stage.approval is None or stage.approval.decision is None:
-        return None
-    decision = run_pb2.Decision.FromString(stage.approval.decision)
+def _waiting_since(stage: Stage) -> float | None:
+    if stage.status is StageStatus.STALLED and stage.workflow is not None:
+        return stage.workflow.stalled_at
+    return stage.waiting_since
+
+
+def _decision(stored: bytes, masker: Masker) -> run_pb2.Decision:
+    decision = run_pb2.Decision.FromString(stored)
     decision.by, decision.comment = masker.text(decision.by), masker.text(decision.comment)
     return decision
 

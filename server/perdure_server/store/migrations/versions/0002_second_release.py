@@ -18,7 +18,7 @@ _RELEASED_TABLES = (
 _NEW_TABLES = (
     "schedules", "schedule_pipelines", "operations", "pieces", "cleanups", "policy_changes",
     "joined_starts", "admission_queues", "watches", "entities", "chunks", "webhooks", "deliveries", "signing_key",
-    "encryption", "blobs", "blob_references", "sessions",
+    "encryption", "blobs", "blob_references", "sessions", "offered_handlers",
 )  # fmt: skip
 
 
@@ -363,6 +363,13 @@ def _add_web() -> None:
         sa.Column("expires_at", sa.Double, nullable=False),
     )
     op.create_index("perdure_sessions_expiring", "perdure_sessions", ["expires_at"])
+    op.create_table(
+        "perdure_offered_handlers",
+        sa.Column("app", Key, primary_key=True),
+        sa.Column("name", Key, primary_key=True),
+        sa.Column("offered_at", sa.Double, nullable=False),
+    )
+    op.create_index("perdure_offered_handlers_by_age", "perdure_offered_handlers", ["offered_at"])
     signing_key = op.create_table(
         "perdure_signing_key",
         sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),

@@ -11,6 +11,7 @@ from perdure_server.views.fleet.hold_counts import MOST_CHECKED
 from perdure_server.views.fleet.open_breakers import open_breakers
 from perdure_server.views.fleet.versions import of_versioned_workflows
 from perdure_server.views.fleet.waiting_runs import first_of_policies
+from perdure_server.views.fleet.workers_and_keys import lately_offered
 from perdure_server.web.dashboard.page_request import PageRequest
 
 _ROUTES_SHOWN = 1_000
@@ -23,7 +24,7 @@ async def workers(req: PageRequest) -> Response:
     queues = waiting.queues[:_ROUTES_SHOWN]
 
     assert req.caller is not None
-    former = req.backend.workers.former_handlers(req.caller.app)
+    former = await req.view(lately_offered, None)
     known = {queue.handler for queue in waiting.queues}
     return await req.render(
         "workers.html",
