@@ -7,7 +7,7 @@ from perdure._shared import truncation, validation
 from perdure._shared.errors import InvalidRequest
 from perdure.v1 import pipeline_pb2
 from perdure.v1 import web_service_pb2 as wire
-from perdure_server.core import json_paths
+from perdure_server.core import hints, json_paths
 
 _NAME = re.compile("[A-Za-z0-9_-]+")
 _SECRET_BYTES = 4096
@@ -45,10 +45,16 @@ def pipeline_for(webhook: wire.Webhook, body_json: str, body: Any) -> pipeline_p
     return _pipeline(webhook, _key_in(body, webhook.key) if webhook.key else "", body_json)
 
 
+def plain_pipeline(webhook: str, start: str, key: str, body_json: str) -> pipeline_pb2.Pipeline:
+    """Return a delivery's pipeline without its signal and its `if_open`."""
+    pipeline = pipeline_pb2.Pipeline(name=start, key=key, labels={"webhook": webhook})
+    pipeline.stages.add(name=start, handler=start, input_json=body_json, input_hints=hints.of(body_json))
+    return pipeline
+
+
 def _pipeline(webhook: wire.Webhook, key: str, body_json: str) -> pipeline_pb2.Pipeline:
-    pipeline = pipeline_pb2.Pipeline(name=webhook.start, key=key, if_open=webhook.if_open)
-    pipeline.labels["webhook"] = webhook.name
-    pipeline.stages.add(name=webhook.start, handler=webhook.start, input_json=body_json)
+    pipeline = plain_pipeline(webhook.name, webhook.start, key, body_json)
+    pipeline.if_open = webhook.if_open
     if webhook.signal:
         pipeline.signal.name, pipeline.signal.payload_json = webhook.signal, body_json
     elif key:

@@ -8,6 +8,7 @@ In an encrypted database, this module encrypts every row that it writes, and dec
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from enum import StrEnum
 from functools import lru_cache, partial
 from math import nan
@@ -20,6 +21,7 @@ from sqlalchemy.dialects import postgresql
 from sqlalchemy.exc import DBAPIError
 
 from perdure_server.store.encryption import cipher
+from perdure_server.store.errors import Damaged
 from perdure_server.store.row_format import Row
 
 # SQLite prepares and caches a separate statement for each number of rows. To keep those statements few, a chunk has
@@ -139,6 +141,13 @@ def decrypted(
 ) -> list[Row]:
     """Decrypt the rows that a query has returned, which are whole unless `columns` names theirs."""
     return cipher.of(connection).decrypt(table, rows, columns)
+
+
+def undamaged(connection: Connection, table: Table, rows: Iterable[Row]) -> Iterator[Row]:
+    """Decrypt whole rows one by one, and leave out the damaged ones, for a list that one bad row must not fail."""
+    for row in rows:
+        with suppress(Damaged):
+            yield from decrypted(connection, table, [row])
 
 
 def read(

@@ -1,5 +1,6 @@
 """A webhook verifies each delivery, stores it once before it answers, and lists what it has received."""
 
+import asyncio
 import hmac
 import json
 import time
@@ -172,6 +173,31 @@ def test_a_delivery_signals_the_open_run_of_its_key_or_starts_one(timed):
 
     other = hook.send(delivery_id="two", data={"object": {"id": "pi_2"}}).json()["run_id"]
     assert timed.client.get_run(other).result(60) == ["two", "two"]
+
+
+@pytest.mark.parametrize("first", ["shop", "delivery"])
+def test_deliveries_that_a_run_leaves_unread_are_each_the_input_of_one_later_run(timed, first):
+    shipped = []
+
+    @timed.app.workflow
+    async def order(event: dict):
+        await asyncio.sleep(10)
+        await ship(event)
+
+    @timed.handler
+    def ship(event: dict):
+        shipped.append(event["id"])
+
+    hook = Hook(timed.client, "stripe", start=order, key="order", signal="payment")
+    if first == "shop":
+        timed.start(order, {"id": "one"}, key="o")
+    else:
+        hook.send(order="o")
+    for delivery_id in ("two", "three"):
+        hook.send(delivery_id=delivery_id, order="o")
+
+    timed.advance(600)
+    assert (shipped, len(timed.client.runs())) == (["one", "two", "three"], 3)
 
 
 def test_a_run_that_a_delivery_starts_may_leave_its_signal_unread_and_is_not_run_again(timed):

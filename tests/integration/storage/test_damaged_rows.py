@@ -3,7 +3,7 @@
 import pytest
 
 from lib.processes import wait_until
-from perdure import App, Context, DataLoss, Pipeline, Policy, Retry, TickOutcome
+from perdure import App, Context, DataLoss, Pipeline, Policy, Retry, TickOutcome, Webhook
 from tests.support import web
 from tests.support.cluster import execute, perdure
 
@@ -164,3 +164,21 @@ def test_a_damaged_run_hides_no_other_from_a_group_of_failures_or_a_policys_coun
     swap_in(db, "stages", "state", held[0], running)
     assert "3 runs failed in fails with BUSY" in web.get(cluster.server, "/").text
     assert [policy.held for policy in client.policies.list()] == [2]
+
+
+def test_a_damaged_log_line_hides_no_other_and_a_damaged_webhook_can_be_mended(serve, db, new_key_file):
+    client = serve(KEY, new_key_file()).client
+    client.log("first")
+    for name in ("replaced", "deleted"):
+        client.webhooks.put(Webhook(name, verify="hmac", secret="s3cret", start="work"))
+    execute(db, "UPDATE perdure_logs SET message = (SELECT definition FROM perdure_webhooks LIMIT 1)")
+    execute(db, "UPDATE perdure_webhooks SET definition = 'garbage'")
+    client.log("second")
+
+    damaged, intact = client.logs()
+    assert ("altered or damaged" in damaged.message, intact.message) == (True, "second")
+    with pytest.raises(DataLoss):
+        client.webhooks.list()
+    client.webhooks.put(Webhook("replaced", verify="hmac", secret="s3cret", start="work"))
+    client.webhooks.delete("deleted")
+    assert [each.name for each in client.webhooks.list()] == ["replaced"]

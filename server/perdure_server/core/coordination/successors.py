@@ -2,11 +2,15 @@
 
 The sender of such a signal asked for a run to read it, whether or not one was open. So a run that happens to complete
 just then must not take the signal with it.
+
+If the signal is a webhook's delivery, the successor is the run that the delivery would have started had it come a
+moment later. Its input is the delivery, since with the first run's input it would do that run's work again.
 """
 
 from operator import attrgetter
 
 from perdure.v1.pipeline_pb2 import Pipeline
+from perdure_server.core import webhooks
 from perdure_server.core.changes import Inheritance
 from perdure_server.core.coordination import definitions
 from perdure_server.core.coordination.store import CoordinationStore
@@ -32,10 +36,12 @@ def keep_definition(run: Run, pipeline: Pipeline, ctx: DecisionContext) -> None:
         run.admission.has_definition = True
 
 
-def count_signal_as_input(run: Run) -> None:
-    """Let a new run leave its signal unread and get no successor for that, since its input is the same message."""
+def note_delivery(run: Run, signal_name: str, webhook: str, *, is_input: bool) -> None:
+    """Record that a webhook has sent the run a signal. If that is also the run's input, it may stay unread."""
     assert run.admission is not None
-    run.admission.inherited_signals = 1
+    run.admission.webhooks = {**(run.admission.webhooks or {}), signal_name: webhook}
+    if is_input:
+        run.admission.inherited_signals = 1
 
 
 def start(run: Run, store: CoordinationStore, ctx: DecisionContext) -> None:
@@ -48,7 +54,11 @@ def start(run: Run, store: CoordinationStore, ctx: DecisionContext) -> None:
     if not (signals := _to_pass_on(store.with_stages(run), admission)):
         return
 
-    pipeline = definitions.read(run, 0, store)
+    if webhook := (admission.webhooks or {}).get(signals[0].name):
+        delivery = store.payload((run.id, signals[0].number, Payload.SIGNAL.value))
+        pipeline = webhooks.plain_pipeline(webhook, run.name, run.key or "", delivery)
+    else:
+        pipeline = definitions.read(run, 0, store)
     successor = starting.create(
         starting.prepare(run.app, pipeline, ctx, run.traceparent, run.tracestate), ctx
     )
@@ -62,7 +72,8 @@ def start(run: Run, store: CoordinationStore, ctx: DecisionContext) -> None:
     for signal in signals:
         _move(signal, run, successor, ctx)
     assert successor.admission is not None
-    successor.admission.inherited_signals, admission.successor = len(signals), successor.id
+    successor.admission.inherited_signals = 1 if webhook else len(signals)
+    successor.admission.webhooks, admission.successor = admission.webhooks, successor.id
 
 
 def _to_pass_on(run: Run, admission: Admission) -> list[Signal]:

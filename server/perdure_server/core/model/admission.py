@@ -80,6 +80,8 @@ class Admission:
     inherited_signals: int = 0
     needs_successor: bool = False
     successor: str | None = None
+    # The webhooks that have sent the run signals, by the name of the signal.
+    webhooks: dict[str, str] | None = None
 
 
 @dataclass(slots=True)

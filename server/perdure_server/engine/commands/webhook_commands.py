@@ -21,7 +21,7 @@ class Put(Mutation[wire.PutWebhookResponse]):
 
     def apply(self, txn: Transaction) -> None:
         webhook = self.request.webhook
-        names = {webhook.name, *(each.name for each in stored.of_app(txn.connection, self.app))}
+        names = {webhook.name, *stored.names(txn.connection, self.app)}
         validation.check_count(len(names), limits.WEBHOOKS, "webhooks")
         stored.put(txn.connection, self.app, webhook)
 
@@ -31,7 +31,7 @@ class Delete(Mutation[wire.DeleteWebhookResponse]):
 
     def apply(self, txn: Transaction) -> None:
         validation.check_name(name := self.request.name, "name")
-        if stored.find(txn.connection, self.app, name) is None:
+        if name not in stored.names(txn.connection, self.app):
             raise NotFound(f"there is no webhook {quoted(name)}")
         stored.delete(txn.connection, self.app, name)
 
@@ -51,7 +51,7 @@ class Deliver(Start):
             app, run_service_pb2.StartRunRequest(pipeline=pipeline, idempotency_key=key, request_id=key)
         )
         self._digest = "a delivery"
-        self._has_signal = pipeline.HasField("signal")
+        self._webhook, self._signal = webhook, pipeline.signal.name
 
     def decide(self, txn: Transaction) -> None:
         self.is_duplicate = True
@@ -62,8 +62,9 @@ class Deliver(Start):
             return self.reply_type(run_id=earlier.run_id, existed=True)
         self.is_duplicate = False
         reply = super().apply(txn)
-        if not reply.existed and self._has_signal:
-            successors.count_signal_as_input(txn.get(self.app, reply.run_id))
+        if self._signal:
+            run = txn.get(self.app, reply.run_id)
+            successors.note_delivery(run, self._signal, self._webhook, is_input=not reply.existed)
         return reply
 
 

@@ -28,7 +28,15 @@ RUN = (
     "open_call_count", "last_offset", "last_reset", "stream_checksum",
 )  # fmt: skip
 
-ADMISSION = ("slots", "is_replaced", "has_definition", "inherited_signals", "needs_successor", "successor")
+ADMISSION = (
+    "slots",
+    "is_replaced",
+    "has_definition",
+    "inherited_signals",
+    "needs_successor",
+    "successor",
+    "webhooks",
+)
 WINDOW = ("keeps_all", "start_count", "is_full", "segment_count", "segment_size", "json_size", "hints_size")
 ENTITY_CALL = (
     "method",

@@ -30,6 +30,11 @@ def of_app(connection: Connection, app: str) -> list[wire.Webhook]:
     return [wire.Webhook.FromString(definition) for _, _, definition in rows]
 
 
+def names(connection: Connection, app: str) -> list[str]:
+    """Return the names without decrypting anything, so that a damaged webhook can be replaced or deleted."""
+    return list(connection.scalars(sa.select(tables.webhooks.c.name).where(tables.webhooks.c.app == app)))
+
+
 def find(connection: Connection, app: str, name: str) -> wire.Webhook | None:
     for _, _, definition in bulk.select(connection, tables.webhooks, [(app, name)]):
         return wire.Webhook.FromString(definition)
@@ -57,5 +62,7 @@ def add_delivery(connection: Connection, app: str, name: str, row_id: str, deliv
 
 def deliveries(connection: Connection, app: str, name: str) -> list[wire.Delivery]:
     query = sa.select(tables.deliveries).where(*_OF_WEBHOOK).order_by(_delivery.id.desc())
-    rows = bulk.read(connection, tables.deliveries, query, {"app": app, "webhook": name})
+    rows = bulk.undamaged(
+        connection, tables.deliveries, connection.execute(query, {"app": app, "webhook": name}).all()
+    )
     return [wire.Delivery.FromString(record) for *_, record in rows]

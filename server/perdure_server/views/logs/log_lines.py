@@ -12,6 +12,8 @@ from perdure.v1 import log_service_pb2 as wire
 from perdure_server.core.model.run import Run
 from perdure_server.masking.masker import Masker
 from perdure_server.store import tables
+from perdure_server.store.errors import Damaged
+from perdure_server.store.row_format import Row
 from perdure_server.views import stage_rows
 from perdure_server.views.batches import WideTable
 from perdure_server.views.logs.log_cursor import LogCursor
@@ -104,7 +106,7 @@ def _entries(
     reader: ViewReader, run: Run | None, lines: Sequence[Any], masker: Masker
 ) -> Iterator[wire.LogEntry]:
     names = stage_rows.names(reader, run, {line.position for line in lines}) if run else {}
-    for batch in _LINES.batches(reader.connection, lines):
+    for batch in _LINES.batches(reader.connection, lines) if run else _one_by_one(reader, lines):
         for _, run_id, _, position, attempt, time, level, labels, message, _ in batch:
             yield wire.LogEntry(
                 time=timestamp(time),
@@ -115,3 +117,12 @@ def _entries(
                 stage=names.get(position, ""),
                 attempt=attempt,
             )
+
+
+def _one_by_one(reader: ViewReader, lines: Sequence[Any]) -> Iterator[list[Row]]:
+    """Read the application's own lines. A damaged line is shown as its error, since it must not hide the others."""
+    for line in lines:
+        try:
+            yield from _LINES.batches(reader.connection, [line])
+        except Damaged as error:
+            yield [(*line[:7], "{}", str(error).encode(), "")]
