@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from datetime import datetime
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from google.protobuf.json_format import MessageToDict
@@ -164,14 +165,30 @@ class BaseRun(Connected):
         return member_of(SignalResult, wire.SignalResult, reply.result)
 
     @operation
-    def approve(self, stage: str, *, by: str | None = None, comment: str | None = None) -> CallSequence[None]:
-        """Complete a stage that waits for approval. Raise `Conflict` if the stage was rejected or is not waiting."""
-        yield from self._change("ApproveStage", stage=stage, by=by, comment=comment)
+    def approve(
+        self,
+        stage: str,
+        *,
+        by: str | None = None,
+        comment: str | None = None,
+        began_at: datetime | None = None,
+    ) -> CallSequence[None]:
+        """Complete a stage that waits for approval. Raise `Conflict` if the stage was rejected or is not waiting.
+
+        If `began_at` is that of the `StageView` that the person saw, this also raises `Conflict` if the name has since
+        passed to another question, through a rerun or `continue_as_new`.
+        """
+        yield from self._change("ApproveStage", stage=stage, by=by, comment=comment, began_at=began_at)
 
     @operation
-    def reject(self, stage: str, reason: str = "", *, by: str | None = None) -> CallSequence[None]:
-        """Fail a stage that waits for approval, with BUSINESS_REJECTED. The reason must not be blank."""
-        yield from self._change("RejectStage", stage=stage, by=by, reason=reason)
+    def reject(
+        self, stage: str, reason: str = "", *, by: str | None = None, began_at: datetime | None = None
+    ) -> CallSequence[None]:
+        """Fail a stage that waits for approval, with BUSINESS_REJECTED. The reason must not be blank.
+
+        `began_at` is as in `approve`.
+        """
+        yield from self._change("RejectStage", stage=stage, by=by, reason=reason, began_at=began_at)
 
     @operation
     def pause(self) -> CallSequence[None]:

@@ -68,7 +68,8 @@ class StageView:
 
     `waiting_on` says why the stage has not ended. `error` is the stage's latest error, or None if the stage has
     completed since. `earlier_decisions` are an approval's last 10 decisions from before a retry or a rerun.
-    `waiting_since` is when the stage stalled, or began to wait for a signal or an approval.
+    `waiting_since` is when the stage stalled, or began to wait for a signal or an approval. `began_at` is when its
+    dependencies had ended.
     """
 
     name: str
@@ -97,6 +98,7 @@ class StageView:
     _: KW_ONLY
     earlier_decisions: Sequence[DecisionView] = ()
     waiting_since: datetime | None = None
+    began_at: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -335,6 +337,7 @@ def _stage_view(stage: run_pb2.StageView) -> StageView:
         ended_at=_time(stage, "ended_at"),
         earlier_decisions=tuple(map(_decision_view, stage.earlier_decisions)),
         waiting_since=_time(stage, "waiting_since"),
+        began_at=_time(stage, "began_at"),
     )
 
 

@@ -1,7 +1,19 @@
+from functools import partial
+
 import pytest
 
-from perdure import AwaitApproval, Conflict, Context, InvalidRequest, NotFound, Pipeline, Retry, Stage
-from tests.support.cluster import statuses
+from perdure import (
+    AwaitApproval,
+    Conflict,
+    Context,
+    InvalidRequest,
+    NotFound,
+    Pipeline,
+    Retry,
+    Stage,
+    workflow,
+)
+from tests.support.cluster import stage_when, statuses
 from tests.support.raw import refused, stage
 from tests.support.timed import DAY, at
 
@@ -146,3 +158,25 @@ def test_approval_against_cancel_in_both_orders(timed):
 def test_a_bad_wait_is_refused_naming_the_field(cluster, fields, message):
     with refused("INVALID_ARGUMENT", f"stage 'a': {message}"):
         cluster.raw.start({**stage("a"), **fields})
+
+
+def test_a_decision_that_names_what_was_seen_does_not_answer_the_next_continuations_question(cluster):
+    @cluster.app.workflow
+    async def refunds(amount: int) -> None:
+        await workflow.approval("review", f"Refund {amount}?")
+        workflow.continue_as_new(amount * 1000)
+
+    run = cluster.start(refunds, 5)
+    seen = stage_when(run, "review", "WAITING_FOR_APPROVAL")
+    run.approve("review", began_at=seen.began_at)
+    stage_when(run, "review", lambda stage: stage.approval_message == "Refund 5000?")
+
+    for decide in (run.approve, partial(run.reject, reason="no")):
+        with pytest.raises(Conflict, match="since you looked"):
+            decide("review", began_at=seen.began_at)
+    assert run.view().stages["review"].status == "WAITING_FOR_APPROVAL"
+
+
+def test_a_decision_on_an_unknown_stage_names_the_approvals_that_wait(timed):
+    with pytest.raises(NotFound, match="no stage 'reveiw'; it is waiting for approval at 'review'"):
+        timed.start(with_approval()).approve("reveiw")

@@ -785,3 +785,31 @@ def test_an_entity_and_a_called_run_keep_only_the_secrets_that_they_were_given(t
     assert json.loads(shown.state_json) == {"first": "[REDACTED]", "latest": "[REDACTED]"}
     for call in timed.client.runs(name="Session"):
         assert "hush" not in str(timed.client.get_run(call.id).history())
+
+
+def test_a_cancelled_caller_logs_that_its_call_goes_on_and_compensates_behind_it(timed):
+    @timed.app.entity
+    class Stock(BaseModel):
+        events: list[str] = []
+
+        async def note(self, event: str) -> None:
+            await asyncio.sleep(10 if event == "hold" else 0)
+            self.events.append(event)
+
+    @timed.app.workflow
+    async def order() -> None:
+        try:
+            await workflow.entity(Stock, "lamp").call(Stock.note, "hold")
+        finally:
+            await workflow.entity(Stock, "lamp").call(Stock.note, "release")
+
+    run = timed.start(order)
+    timed.advance(1)
+    run.cancel()
+    timed.advance(60)
+    assert (run.view().status, timed.client.entity(Stock, "lamp").state().events) == (
+        "CANCELLED",
+        ["hold", "release"],
+    )
+    [warning] = run.logs()
+    assert "its call may still take effect" in warning.message

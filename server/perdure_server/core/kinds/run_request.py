@@ -7,6 +7,7 @@ from perdure._shared import run_requests
 from perdure._shared.enums import StageStatus
 from perdure.v1 import pipeline_pb2
 from perdure.v1.workflow_pb2 import STEP_KIND_REQUEST
+from perdure_server.core.attempts import heartbeat_data
 from perdure_server.core.changes import Watch
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import transitions
@@ -67,11 +68,20 @@ class RunRequestKind(Kind):
         return f"waiting for call {run_requests.method_of(call)!r} of {entity}, which is run {self.target_id}"
 
     def cancel(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
+        if self._stop_watching(run, stage, ctx) and not run_requests.only_reads(
+            stage.definition().run_request
+        ):
+            message = f"the step was cancelled, but its call may still take effect in run {self.target_id}"
+            heartbeat_data.warn(run, stage, message, ctx)
+
+    def _stop_watching(self, run: Run, stage: Stage, ctx: DecisionContext) -> bool:
+        """Return whether the step was waiting for the other run."""
         if watch := self.watch(run, stage):
             ctx.set_watch(watch, exists=False)
+        return watch is not None
 
     def reset(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
-        self.cancel(run, stage, ctx)
+        self._stop_watching(run, stage, ctx)
         self.was_sent, self.target_id, self.number = False, None, 0
 
     def index(self, run: Run, stage: Stage) -> None:

@@ -2,17 +2,21 @@
 
 import json
 from datetime import UTC, datetime
+from itertools import islice
 
 from perdure._shared import limits, truncation, validation
 from perdure._shared.enums import ErrorCode, StageStatus
-from perdure._shared.errors import Conflict, InvalidRequest
+from perdure._shared.errors import Conflict, InvalidRequest, NotFound
 from perdure.v1 import run_pb2
 from perdure.v1.worker_service_pb2 import Failure
 from perdure_server.core.attempts import failures
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import progress
 from perdure_server.core.model.run import Run
+from perdure_server.core.model.stage import Stage
 from perdure_server.core.runs import timers
+
+_NAMES_SHOWN = 5
 
 
 def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContext, *, approved: bool) -> None:
@@ -24,7 +28,7 @@ def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContex
     if not approved and not comment.strip():
         raise InvalidRequest("reason must not be blank")
 
-    stage = run.stage_named(stage_name)
+    stage = _stage_named(run, stage_name)
     if stage.in_workflow and stage.status.is_terminal:
         _refuse_if_repeated(run, stage.name)
     if stage.approval is not None and stage.approval.decision is not None:
@@ -53,7 +57,21 @@ def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContex
 def refuse_if_rerun_since(run: Run, stage_name: str, began_at_micros: int) -> None:
     """Raise `Conflict` if the stage's `began_at` is not the time that the caller saw, which means it was rerun."""
     if round((run.stage_named(stage_name).began_at or 0) * 1e6) != began_at_micros:
-        raise Conflict(f"stage {stage_name!r} has been rerun since you looked, so look at it again")
+        raise Conflict(
+            f"stage {stage_name!r} has been asked again or rerun since you looked, so look at it again"
+        )
+
+
+def _stage_named(run: Run, name: str) -> Stage:
+    try:
+        return run.stage_named(name)
+    except NotFound as error:
+        waiting = (
+            each.name for each in run.stages.values() if each.status is StageStatus.WAITING_FOR_APPROVAL
+        )
+        if names := ", ".join(map(repr, islice(waiting, _NAMES_SHOWN))):
+            raise NotFound(f"{error}; it is waiting for approval at {names}") from None
+        raise
 
 
 def _refuse_if_repeated(run: Run, name: str) -> None:
