@@ -57,6 +57,12 @@ def test_a_webhook_is_put_listed_with_its_deliveries_and_deleted(cluster, invoke
     assert "there is no webhook" in invoke("webhook", "deliveries", key, code=1).stderr
 
 
+def test_a_delivery_whose_parameters_were_not_used_says_so(invoke, key, put):
+    url = invoke(*put, input=SECRET).stdout.strip()
+    run_id = deliver(f"{url}?shop=eu").json()["run_id"]
+    assert f"{run_id}: no signature covers" in invoke("webhook", "deliveries", key).stdout
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_secret_comes_from_a_file_or_a_pipe_as_editors_write_it(invoke, put, tmp_path, encoding):
     (file := tmp_path / "secret").write_bytes(data := f"{SECRET}\r\n".encode(encoding))

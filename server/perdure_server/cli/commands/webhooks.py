@@ -135,5 +135,5 @@ def _row(view: WebhookView) -> list[str]:
 
 
 def _delivery_row(delivery: DeliveryView) -> list[str | Text]:
-    detail = delivery.run_id or delivery.reason or ""
+    detail = ": ".join(filter(None, [delivery.run_id, delivery.reason]))
     return [local_time(delivery.time), coloured(delivery.outcome), delivery.id or "-", detail]
