@@ -1,9 +1,10 @@
 """The options and arguments that several commands share, and the parsers of their values."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, overload
 
 import typer
 
@@ -80,6 +81,10 @@ _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?([smhd]?)")
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
+@overload
+def parse_duration(text: str, flag: str) -> float: ...
+@overload
+def parse_duration(text: None, flag: str) -> None: ...
 def parse_duration(text: str | None, flag: str) -> float | None:
     if text is None:
         return None
@@ -92,14 +97,14 @@ def parse_past_time(text: str | None, flag: str) -> datetime | None:
     """Parse an ISO time, or a duration that means "this long ago". A time with no UTC offset is local time."""
     if text is None:
         return None
-    try:
-        if _DURATION.fullmatch(text.strip()):
-            return datetime.now(UTC) - timedelta(seconds=parse_duration(text, flag) or 0)
+    # The time is tried first, since a date such as 20300102 would also pass for a number of seconds.
+    with suppress(ValueError, OverflowError):
         return datetime.fromisoformat(text).astimezone(UTC)
-    except (ValueError, OverflowError):
-        raise InvalidRequest(
-            f"{flag} takes how long ago, as in 90m or 2d, or a time, as in 2030-01-02T03:04, not {text!r}"
-        ) from None
+    with suppress(InvalidRequest, OverflowError):
+        return datetime.now(UTC) - timedelta(seconds=parse_duration(text, flag))
+    raise InvalidRequest(
+        f"{flag} takes how long ago, as in 90m or 2d, or a time, as in 2030-01-02T03:04, not {text!r}"
+    )
 
 
 def parse_payload(text: str, noun: str = "payload") -> Any:
@@ -112,9 +117,11 @@ def parse_payload(text: str, noun: str = "payload") -> Any:
 
 
 def parse_labels(pairs: list[str] | None) -> dict[str, str]:
-    labels = {}
+    labels: dict[str, str] = {}
     for pair in pairs or []:
-        key, equals, labels[key] = pair.partition("=")
+        key, equals, value = pair.partition("=")
         if not equals:
             raise InvalidRequest(f"--label takes KEY=VALUE, not {pair!r}")
+        if labels.setdefault(key, value) != value:
+            raise InvalidRequest(f"nothing has both {key}={labels[key]} and {key}={value}; give one of them")
     return labels

@@ -32,6 +32,7 @@ def test_policies_are_put_listed_and_deleted(cluster):
     )
 
     assert "--rate takes COUNT/TIME" in cluster.cli("policy", "put", "p", "--rate", "fast").stderr
+    assert "not '.5s'" in cluster.cli("policy", "put", "p", "--rate", "10/.5s").stderr
     assert cluster.cli("policy", "delete", "partner").returncode == 0
     assert cluster.client.policies.list() == []
 

@@ -132,6 +132,13 @@ def test_wrong_usage_is_refused_with_its_reason(cluster, invoke, key, line, reas
     assert statuses(run) == ["RUNNING"]
 
 
+def test_of_two_values_for_one_label_neither_is_dropped(cluster, invoke, key):
+    run = cluster.start(key, labels={key: "b"})
+    refusal = invoke("cancel", "--label", f"{key}=a", "--label", f"{key}=b", "--yes", code=1).stderr
+    assert f"nothing has both {key}=a and {key}=b" in refusal
+    assert statuses(run) == ["RUNNING"]
+
+
 def test_the_forms_for_one_run_do_not_ask(invoke, failed):
     run = failed()
     assert invoke("rerun", run.id, "s").stdout == f"Rerunning {run.id}.\n"

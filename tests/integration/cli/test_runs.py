@@ -37,6 +37,7 @@ def test_runs_are_filtered_by_when_they_started(cluster, invoke, key):
 
     assert (listed("--since", "1h"), listed("--until", "1h")) == ([newer.id, older.id], [])
     assert (listed("--since", between), listed("--until", between)) == ([newer.id], [older.id])
+    assert (listed("--since", "29990102"), listed("--until", "29990102")) == ([], [newer.id, older.id])
     assert "--since takes how long ago" in invoke("runs", "--since", "yesterday", code=1).stderr
 
 

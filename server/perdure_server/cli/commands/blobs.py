@@ -30,7 +30,7 @@ def put(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Upload a file, and print the JSON by which a payload refers to it."""
-    seconds = parse_duration(keep, "--keep") or 0
+    seconds = parse_duration(keep, "--keep")
     if not 1 <= seconds <= limits.BLOB_HOLD_SECONDS:
         raise InvalidRequest(f"--keep must be from 1s to 30d, not {keep!r}")
 

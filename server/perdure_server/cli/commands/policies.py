@@ -68,11 +68,11 @@ def put(
         labels=parse_labels(labels),
         retry=None
         if max_retries is None
-        else Retry(max_retries, _seconds(retry_interval or "1", "--retry-interval")),
+        else Retry(max_retries, parse_duration(retry_interval or "1", "--retry-interval")),
         timeout=parse_duration(timeout, "--timeout"),
         concurrency=concurrency,
         rate=None if rate is None else _rate(rate),
-        breaker=None if breaker is None else Breaker(breaker, _seconds(cooldown or "30", "--cooldown")),
+        breaker=None if breaker is None else Breaker(breaker, parse_duration(cooldown or "30", "--cooldown")),
         per_label=per_label,
         open_runs=open_runs,
     )
@@ -105,15 +105,12 @@ def delete(name: Name, address: Address = DEFAULT_ADDRESS, timeout: Timeout = DE
     typer.echo(escaped(f"Deleted {name!r}."))
 
 
-def _seconds(text: str, flag: str) -> float:
-    return parse_duration(text, flag) or 0
-
-
 def _rate(text: str) -> Rate:
     count, _, per = (part.strip() for part in text.partition("/"))
     if not (count.isascii() and count.isdigit()):
         raise InvalidRequest(f"--rate takes COUNT/TIME, as in 10/1s or 500/h, not {text!r}")
-    return Rate(int(count), per=_seconds(per if per[:1].isdigit() else f"1{per}", "--rate"))
+    is_bare_unit = not per or per.isalpha()
+    return Rate(int(count), per=parse_duration(f"1{per}" if is_bare_unit else per, "--rate"))
 
 
 def _row(view: PolicyView) -> list[str]:
