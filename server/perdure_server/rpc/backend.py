@@ -2,12 +2,12 @@
 
 import asyncio
 import copy
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from perdure._shared.errors import DataLoss, Overloaded, PerdureError
+from perdure._shared.errors import DataLoss, Overloaded, PerdureError, Unavailable
 from perdure_server.engine.commands.base import Answer, Command
 from perdure_server.engine.commands.policy_changes import Script
 from perdure_server.engine.writer import Writer
@@ -47,8 +47,7 @@ class Backend:
         self._readers = ThreadPoolExecutor(READERS, thread_name_prefix="perdure-reader")
         # One caller may use only half of the reader threads, so that its slow views cannot block other callers.
         self._reader_threads = Budget("views in progress", share=READERS // 2, total=READERS)
-        # A StartRuns call holds this lock while its starts are being submitted to the commit loop.
-        self.starting = asyncio.Lock()
+        self._submitting_batch = asyncio.Lock()
 
     @property
     def is_ready(self) -> bool:
@@ -60,6 +59,29 @@ class Backend:
         """Submit a command to the commit loop under this caller's fairness key, and return the command's answer."""
         command.fairness_key = caller.fairness_key
         return await _outcome(self.writer.ask(command, wait_seconds))
+
+    async def ask_batch(
+        self, caller: Caller, ask: Callable[[Request], Awaitable[Answer]], requests: Iterable[Request]
+    ) -> list[Answer | PerdureError]:
+        """Have `ask` submit a command for each request, and return each request's answer or refusal, in order.
+
+        An outage or an overload is raised instead, so that the caller sends the whole batch again.
+        """
+        # One batch is submitted at a time, so that `admit` counts the commands of all earlier batches as load.
+        async with self._submitting_batch:
+            self.writer.admit(caller.fairness_key)
+            asking = asyncio.gather(*map(ask, requests), return_exceptions=True)
+            # Let each task run as far as submitting its command.
+            await asyncio.sleep(0)
+
+        outcomes: list[Answer | PerdureError] = []
+        for outcome in await asking:
+            if isinstance(outcome, Unavailable):
+                raise outcome
+            if isinstance(outcome, BaseException) and not isinstance(outcome, PerdureError):
+                raise outcome
+            outcomes.append(outcome)
+        return outcomes
 
     async def view(
         self, caller: Caller, read: Callable[[ViewReader, Request], View], request: Request
@@ -114,7 +136,7 @@ class Backend:
                 if isinstance(wanted, Command):
                     result = await self.ask(caller, wanted)
                 else:
-                    result = await self.view(caller, lambda look, read: read(look.connection), wanted)
+                    result = await self.view(caller, lambda reader, read: read(reader.connection), wanted)
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)

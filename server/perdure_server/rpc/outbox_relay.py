@@ -1,9 +1,7 @@
 """Serves RelayOutbox, by the same commands as StartRun and SignalRun."""
 
-import asyncio
-
 from perdure._shared import limits, validation
-from perdure._shared.errors import InvalidRequest, PerdureError, Unavailable
+from perdure._shared.errors import InvalidRequest
 from perdure._shared.status_codes import details_of, status_of
 from perdure.v1 import transaction_service_pb2 as wire
 from perdure_server.engine.commands import control_commands, run_commands
@@ -29,19 +27,11 @@ async def relay_outbox(
         else:
             raise InvalidRequest("the request is neither a start nor a signal")
 
-    # As in StartRuns, one call's requests are submitted at a time, so that `admit` sees those of earlier calls.
-    async with backend.starting:
-        backend.writer.admit(caller.fairness_key)
-        outcomes = asyncio.gather(*map(carry_out, request.requests), return_exceptions=True)
-        await asyncio.sleep(0)
-
     response = wire.RelayOutboxResponse()
-    for index, error in enumerate(await outcomes):
-        if isinstance(error, PerdureError) and not isinstance(error, Unavailable):
+    for index, error in enumerate(await backend.ask_batch(caller, carry_out, request.requests)):
+        if error is not None:
             refusal = response.refusals[index]
             refusal.code, refusal.message = status_of(error).value[0], details_of(error)
-        elif error is not None:
-            raise error
     return response
 
 

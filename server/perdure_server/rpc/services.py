@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from perdure._shared import limits, validation, versions
 from perdure._shared.api_keys import new_key
 from perdure._shared.enums import RunStatus
-from perdure._shared.errors import Conflict, PerdureError, Unavailable
+from perdure._shared.errors import Conflict, PerdureError
 from perdure._shared.status_codes import details_of, status_of
 from perdure.v1 import entity_service_pb2 as entity_wire
 from perdure.v1 import key_service_pb2 as key_wire
@@ -161,23 +161,14 @@ async def _start_runs(backend: Backend, caller: Caller, request: run_wire.StartR
     async def start(each: run_wire.StartRunRequest) -> run_wire.StartRunResponse:
         return await backend.ask(caller, run_commands.Start(caller.app, each))
 
-    # Submit one call's starts at a time. `admit` then sees the starts of every earlier call in the commit loop's
-    # queue when it checks for overload.
-    async with backend.starting:
-        backend.writer.admit(caller.fairness_key)
-        outcomes = asyncio.gather(*map(start, request.requests), return_exceptions=True)
-        await asyncio.sleep(0)
-
     response = run_wire.StartRunsResponse()
-    for outcome in await outcomes:
-        if not isinstance(outcome, BaseException):
-            response.answers.add(started=outcome)
-        elif isinstance(outcome, PerdureError) and not isinstance(outcome, Unavailable):
+    for outcome in await backend.ask_batch(caller, start, request.requests):
+        if isinstance(outcome, PerdureError):
             response.answers.add(
                 refused={"code": status_of(outcome).value[0], "message": details_of(outcome)}
             )
         else:
-            raise outcome
+            response.answers.add(started=outcome)
     return response
 
 
@@ -268,7 +259,7 @@ async def _change_policy(
         if backend.database.shared:
             await asyncio.sleep(STALE_SECONDS)
         if await backend.view(
-            caller, lambda look, _: bool(running_stages(look.connection, caller.app)), None
+            caller, lambda reader, _: bool(running_stages(reader.connection, caller.app)), None
         ):
             await asyncio.sleep(_UNREPORTED_STEP_SECONDS)
         await backend.run_script(caller, policy_changes.script(caller.app, name, command.decided_at))
@@ -315,6 +306,7 @@ async def _delete_schedule(
 async def _create_key(backend: Backend, caller: Caller, request: key_wire.CreateKeyRequest) -> Message:
     text = request.key or new_key()
     reply = await backend.ask(caller, key_commands.CreateKey(caller.app, request, text))
+    # After this time, every server has reloaded its cache of the keys.
     await asyncio.sleep(STALE_SECONDS)
     return key_wire.CreateKeyResponse(
         view=reply.view, key=text if reply.view.id == api_keys.id_of(text) else ""

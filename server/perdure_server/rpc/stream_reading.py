@@ -41,11 +41,11 @@ async def read_stream(
     seconds = request.wait_seconds
     if cursor.is_held == Hold.UNTIL_ANY_CHANGE:
         seconds = min(seconds, HOLD_SECONDS / 4)
-    news = await backend.ask(caller, AwaitChunks(caller.app, run_id, cursor), seconds)
-    if news.chunks is None or is_masked or cursor.is_held:
+    arrived = await backend.ask(caller, AwaitChunks(caller.app, run_id, cursor), seconds)
+    if arrived.chunks is None or is_masked or cursor.is_held:
         return read(cursor)
 
     # A reader that keeps up gets the chunks straight from the transaction that stored them.
-    chunks = [each for each in news.chunks if each.stream == name]
-    cursor = (cursor.past(chunks[-1]) if chunks else cursor).idle(news.checksum)
-    return pages.response(chunks, cursor, news.status, has_ended=news.status.is_terminal)
+    chunks = [each for each in arrived.chunks if each.stream == name]
+    cursor = (cursor.past(chunks[-1]) if chunks else cursor).idle(arrived.checksum)
+    return pages.response(chunks, cursor, arrived.status, has_ended=arrived.status.is_terminal)
