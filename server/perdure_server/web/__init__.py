@@ -1,1 +1,1 @@
-"""The HTTP port: the dashboard, the health checks and the metrics."""
+"""The HTTP port: the API, the dashboard, the health checks and the metrics."""

@@ -12,7 +12,7 @@ from perdure._shared import blob_format, limits
 from perdure._shared.errors import DataLoss, PerdureError
 from perdure.v1.blob_service_pb2 import ReadBlobPartRequest
 from perdure_server.web import connection_limits
-from perdure_server.web.blob_transfers import PART_SECONDS, CallRpc, call_patiently
+from perdure_server.web.blob_transfers import PART_SECONDS, CallRpc, call_with_retries
 
 log = logging.getLogger("perdure.server")
 
@@ -50,7 +50,7 @@ class _CheckedParts:
 
     async def advance(self) -> None:
         self.current, request = b"", ReadBlobPartRequest(digest=self.digest, index=self._count)
-        await self.accept((await call_patiently(self._call, "ReadBlobPart", request)).data)
+        await self.accept((await call_with_retries(self._call, "ReadBlobPart", request)).data)
 
     async def accept(self, data: bytes) -> None:
         await asyncio.to_thread(self._hashed.update, data)
@@ -73,7 +73,7 @@ class _Download(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection_limits.exempt(scope)
-        ended = asyncio.create_task(_end_of_request(receive))
+        ended = asyncio.create_task(connection_limits.until_disconnected(receive))
         with self._reservations as stack:
             stack.callback(ended.cancel)
             try:
@@ -105,8 +105,3 @@ class _Download(Response):
             if parts.is_at_last:
                 return
             await parts.advance()
-
-
-async def _end_of_request(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

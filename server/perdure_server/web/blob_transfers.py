@@ -1,4 +1,4 @@
-"""What uploads and downloads of blobs over HTTP share: their limits, and patience with a store that is busy."""
+"""What uploads and downloads of blobs over HTTP share: their limits, and the retries of their calls."""
 
 import asyncio
 import time
@@ -24,8 +24,11 @@ def new_budget() -> Budget:
     return Budget("transfers of blobs", share=8, total=24, backlog=200)
 
 
-async def call_patiently(call: CallRpc, method: str, request: Message) -> Any:
-    """Repeat a call while the store or the database is busy or away. The client could only start from the beginning."""
+async def call_with_retries(call: CallRpc, method: str, request: Message) -> Any:
+    """Retry a call for a while if the store or the database is unavailable.
+
+    An error would make the HTTP client send or fetch the whole blob again.
+    """
     deadline, pause = time.monotonic() + _RETRY_SECONDS, _FIRST_PAUSE
     while True:
         try:

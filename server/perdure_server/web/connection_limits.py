@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from starlette.types import Scope
+from starlette.types import Receive, Scope
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from perdure._shared.limits import MIB
@@ -22,6 +22,12 @@ def exempt(scope: Scope) -> None:
 def abort(scope: Scope) -> None:
     """Break a request's connection at once, whatever is still waiting to be sent on it."""
     scope["state"][_TRANSPORT].abort()
+
+
+async def until_disconnected(receive: Receive) -> None:
+    """Wait until the client has gone or the response is complete. Any unread body is discarded."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def bounded_protocol() -> type[asyncio.Protocol]:

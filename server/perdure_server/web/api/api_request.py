@@ -93,7 +93,7 @@ class ApiRequest:
         assert self._caller is not None
         return self._caller
 
-    def stranger(self, app: str, role: Role) -> Caller:
+    def keyless_caller(self, app: str, role: Role) -> Caller:
         """Return the caller for a request that has no API key."""
         return Caller(app, role, ("no key", self.peer))
 
@@ -119,7 +119,7 @@ class ApiRequest:
         """Admit the caller by the signature in the address."""
         query = self.http.query_params
         grant = signed_urls.Grant(query.get("app", ""), run_id, kind, name, query.get("expires", ""))
-        caller = self.stranger(grant.app, Role.OPERATOR if kind == "signals" else Role.VIEWER)
+        caller = self.keyless_caller(grant.app, Role.OPERATOR if kind == "signals" else Role.VIEWER)
         with await self.shared.verifications.take(self.peer):
             await self.backend.view(caller, signed_urls.verify, (grant, query.get("signature", "")))
         self._grant = grant
@@ -184,7 +184,8 @@ class ApiRequest:
 
     async def unless_disconnected(self, work: Awaitable[T]) -> T:
         """Await the work, but cancel it and raise `ClientDisconnect` if the client goes. Read any body first."""
-        task, gone = asyncio.ensure_future(work), asyncio.create_task(self._disconnection())
+        task = asyncio.ensure_future(work)
+        gone = asyncio.create_task(connection_limits.until_disconnected(self.http.receive))
         try:
             await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
             if not task.done():
@@ -193,7 +194,3 @@ class ApiRequest:
         finally:
             task.cancel()
             gone.cancel()
-
-    async def _disconnection(self) -> None:
-        while (await self.http.receive())["type"] != "http.disconnect":
-            pass

@@ -18,7 +18,7 @@ from perdure.v1 import blob_service_pb2 as wire
 from perdure_server.web import blob_download
 from perdure_server.web.api import responses
 from perdure_server.web.api.api_request import COMPRESSED, ApiRequest, seconds_of
-from perdure_server.web.blob_transfers import PART_SECONDS, call_patiently
+from perdure_server.web.blob_transfers import PART_SECONDS, call_with_retries
 
 _DEFAULT_KEEP_SECONDS = 86400
 _FINISH_WAIT_SECONDS = 10
@@ -28,7 +28,7 @@ _KEEP_TRIES = 10
 async def download(req: ApiRequest, digest: str) -> Response:
     await req.authenticate("ReadBlobPart")
     req.options()
-    await _take_turn(req)
+    await _reserve_transfer(req)
     return await blob_download.download(req.wait, digest, req.reservations)
 
 
@@ -44,12 +44,12 @@ async def upload(req: ApiRequest, digest: str) -> Response:
     size = int(req.http.headers.get("content-length", 0))
     validation.check_size(size, limits.BLOB_BYTES, "the blob")
 
-    await _take_turn(req)
+    await _reserve_transfer(req)
     await _Upload(req, digest, size).store(keep)
     return JSONResponse({blob_format.KEY: digest, "size": size})
 
 
-async def _take_turn(req: ApiRequest) -> None:
+async def _reserve_transfer(req: ApiRequest) -> None:
     req.reservations.enter_context(await req.shared.transfers.take(req.caller.fairness_key))
 
 
@@ -90,19 +90,19 @@ class _Upload:
 
     async def _write(self, index: int, data: bytes) -> None:
         part = wire.WriteBlobPartRequest(upload_id=self._id, index=index, data=data)
-        await call_patiently(self._req.wait, "WriteBlobPart", part)
+        await call_with_retries(self._req.wait, "WriteBlobPart", part)
 
     async def _finish(self) -> None:
         request = wire.FinishBlobRequest(upload_id=self._id, wait_seconds=_FINISH_WAIT_SECONDS)
         # The upload is not found if another upload of the same blob has replaced it, which is as good.
         with suppress(NotFound):
-            while self._id and not (await call_patiently(self._req.wait, "FinishBlob", request)).stored:
+            while self._id and not (await call_with_retries(self._req.wait, "FinishBlob", request)).stored:
                 pass
 
     async def _keep(self, seconds: float) -> None:
         """Make the hold count from now, and make sure that the blob is stored."""
         for _ in range(_KEEP_TRIES):
-            begun = await call_patiently(self._req.wait, "BeginBlob", self._begin(seconds))
+            begun = await call_with_retries(self._req.wait, "BeginBlob", self._begin(seconds))
             if not begun.upload_id:
                 return
             # An upload also begins if another one has replaced the stored copy during the call.

@@ -80,9 +80,11 @@ def with_parameters(payload: str, parameters: Iterable[tuple[str, str]]) -> str:
                 f"the address and the body give different values for {truncation.quoted(name)}; send only one"
             )
 
-    # The body's own text is kept, since writing it anew could change its numbers.
+    if not fields:
+        return payload
     added = json.dumps(fields, ensure_ascii=False)
-    return f"{payload[:-1]}, {added[1:]}" if own and fields else payload if own else added
+    # The body's own text is kept, since writing it anew could change its numbers.
+    return f"{payload[:-1]}, {added[1:]}" if own else added
 
 
 def _fields(pairs: Iterable[tuple[str, str]]) -> dict[str, str | list[str]]:

@@ -21,8 +21,9 @@ class Place(NamedTuple):
 
     after: int = 0
     cursor: str = ""
-    # A cursor that lies further on. If the database has not lost that, it has lost nothing that the reader has.
-    witness: str = ""
+    # With `after`, the cursor at the end of the page that the reader was in. If the database still has the chunks up to
+    # there, then no restore has taken away a chunk that the reader got.
+    end_of_page: str = ""
 
 
 def of_page(page: wire.ReadStreamResponse) -> Iterator[str]:
@@ -38,5 +39,5 @@ def parse(text: str) -> Place:
             "Last-Event-ID or after must be the id of an event or the offset of a chunk, "
             f"not {truncation.quoted(text)}"
         )
-    offset, witness, cursor = found.groups("")
-    return Place(int(offset or 0), cursor, witness)
+    offset, end_of_page, cursor = found.groups("")
+    return Place(int(offset or 0), cursor, end_of_page)

@@ -65,11 +65,11 @@ async def _first_page(req: ApiRequest, request: wire.ReadStreamRequest) -> wire.
     )
     request.after, request.cursor = place.after, place.cursor
     page: wire.ReadStreamResponse = await req.call("ReadStream", request)
-    if not place.witness:
+    if not place.end_of_page:
         return page
 
-    # The witness is read second, so that no restore can come between its check and the page unnoticed.
-    request.cursor = place.witness
+    # Check for a restore only after reading the page, so that a restore between the two reads is noticed too.
+    request.cursor = place.end_of_page
     further: wire.ReadStreamResponse = await req.call("ReadStream", request)
     has_gone_back = any(chunk.is_reset and not chunk.stage for chunk in further.chunks)
     return further if has_gone_back else page

@@ -23,7 +23,7 @@ _ID_BYTES, _REASON_BYTES = 300, 600
 
 
 async def receive(req: ApiRequest, app: str, name: str) -> Response:
-    caller = req.stranger(app, Role.OPERATOR)
+    caller = req.keyless_caller(app, Role.OPERATOR)
     with await req.shared.verifications.take(req.peer):
         webhook = await req.backend.view(caller, _find, name)
 
@@ -88,7 +88,10 @@ async def _accept(
 
 
 def _json_of(raw: bytes, webhook: wire.Webhook, content_type: str) -> str:
-    """GitHub, by default, and Slack, for some requests, send their JSON as the one field of a form."""
+    """Return the delivery's body as JSON text.
+
+    GitHub, by default, and Slack, for some requests, send their JSON as the one field of a form.
+    """
     if not (text := bodies.as_json_or_form(raw, content_type)):
         raise InvalidRequest("the body is empty, so it is not valid JSON")
     if raw.startswith(b"payload=") and webhook.verify in (

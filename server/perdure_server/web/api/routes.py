@@ -77,7 +77,7 @@ async def _route(req: ApiRequest) -> Response:
                 return responses.wrong_method(", ".join(_BLOB_ROUTES))
             return await _BLOB_ROUTES[req.http.method](req, digest)
         case ["api", "openapi.json"]:
-            method, serve = "GET", partial(_describe)
+            method, serve = "GET", partial(_openapi_document)
         case ["hooks", app, name]:
             method, serve = "POST", partial(hooks.receive, req, app, name)
         case _:
@@ -87,7 +87,7 @@ async def _route(req: ApiRequest) -> Response:
     return await serve() if req.http.method == method else responses.wrong_method(method)
 
 
-async def _describe() -> Response:
+async def _openapi_document() -> Response:
     return responses.json_text(openapi.document())
 
 

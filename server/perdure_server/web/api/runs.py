@@ -75,7 +75,10 @@ async def signal(req: ApiRequest, run_id: str, name: str) -> Response:
 
 
 async def _result_of_new(req: ApiRequest, run_id: str, seconds: float) -> Response:
-    """The run is stored, so an outage must not answer with an error, on which the caller would start a second run."""
+    """Wait for the result of a run that this request has started.
+
+    An outage is answered as if the run were still open, since after an error the caller would start a second run.
+    """
     try:
         return await _result(req, run_id, seconds)
     except Unavailable as error:
