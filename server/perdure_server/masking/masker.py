@@ -167,6 +167,11 @@ class Masker:
         """Yield the start and the end of each secret in the text, in order of start. They may overlap."""
         return ((start, end) for start, end, _ in self._spans(text))
 
+    def matching_secrets(self, texts: Iterable[str]) -> Iterator[str]:
+        """Yield a secret's JSON for each match in the texts."""
+        by_number = list(self._secrets.values())
+        return (by_number[index - 1] for text in texts for *_, index in self._matches(text))
+
     def unfinished_from(self, text: str) -> int:
         """Return where a secret would begin if more text were to complete it, or else the length of the text."""
         starts = [len(text)]
@@ -239,13 +244,8 @@ def secrets_in(secrets_json: Sequence[str], texts: Iterable[str]) -> set[str]:
         masker = Masker(secrets_json)
     except _TooManySecrets:
         return set(secrets_json)
-    matches = list(
-        islice(chain.from_iterable(map(masker._matches, _with_strings_decoded(texts))), _MOST_MATCHES)
-    )
-    by_number = list(masker._secrets.values())
-    return (
-        {by_number[index - 1] for *_, index in matches} if len(matches) < _MOST_MATCHES else set(secrets_json)
-    )
+    found = list(islice(masker.matching_secrets(_with_strings_decoded(texts)), _MOST_MATCHES))
+    return set(found if len(found) < _MOST_MATCHES else secrets_json)
 
 
 def _with_strings_decoded(texts: Iterable[str]) -> Iterator[str]:

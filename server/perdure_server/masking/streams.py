@@ -7,6 +7,10 @@ secret is replaced in the chunk where it begins, and its other parts are removed
 A sequence may end in what could be the beginning of a secret, either now or once a retry has withdrawn the chunks that
 follow. The chunks from that beginning on are then held back, for as long as the rest of the secret may come. Where the
 rest will not come, or came and was withdrawn, a beginning that is long enough to give something away is masked.
+
+A beginning of fewer than `SHORTEST_SECRET` characters is shown once it is no longer held back. Ordinary text often ends
+that way, as "thanks" does if a secret begins with "s". Masking it would damage that text, and holding it until the run
+ends would hang a workflow that waits for its reader's answer.
 """
 
 import json
@@ -67,7 +71,38 @@ class _Piece(NamedTuple):
     text: str
 
 
+# A piece, and a position in its text.
 _Place = tuple[_Piece, int]
+# A start and an end in a piece's text, and what to put there.
+_Replacement = tuple[int, int, str]
+
+
+class _JoinedText:
+    """One sequence of pieces as a single text, whose positions can be mapped back to the pieces."""
+
+    def __init__(self, pieces: list[_Piece]) -> None:
+        self.pieces = pieces
+        self.text = "".join([piece.text for piece in pieces])
+        # The position in `text` at which each piece ends.
+        self.ends = list(accumulate([len(piece.text) for piece in pieces]))
+
+    def place_of(self, position: int) -> _Place:
+        index = bisect_right(self.ends, position)
+        piece = self.pieces[index]
+        return piece, position - self.ends[index] + len(piece.text)
+
+    def replacements(self, spans: Iterable[tuple[int, int]]) -> Iterator[tuple[_Piece, _Replacement]]:
+        """Yield what masks the spans: the placeholder in the piece where a span begins, and "" in its other pieces."""
+        masked_to = 0
+        for start, end in sorted(spans):
+            new = REDACTED if start >= masked_to else ""
+            position = max(start, masked_to)
+            while position < end:
+                piece, offset = self.place_of(position)
+                length = min(end - position, len(piece.text) - offset)
+                yield piece, (offset, offset + length, new)
+                new, position = "", position + length
+            masked_to = max(masked_to, end)
 
 
 class PageMasker:
@@ -78,8 +113,8 @@ class PageMasker:
     ) -> None:
         self._masker, self._page, self._stream = masker, page, stream
         self._status, self._now = status, now
-        self._replacements: dict[_Piece, list[tuple[int, int, str]]] = defaultdict(list)
-        # Where unfinished secrets may begin, and where whole ones do. A place is a piece and a position in its text.
+        self._replacements: dict[_Piece, list[_Replacement]] = defaultdict(list)
+        # Where unfinished secrets may begin, and where whole ones do.
         self._unfinished: list[tuple[_Place, Hold]] = []
         self._finished: set[_Place] = set()
         self._open_handlers: Mapping[str, int] = {}
@@ -112,7 +147,10 @@ class PageMasker:
         return MaskedPage(shown, hold)
 
     def _first_hold(self) -> tuple[int, Hold]:
-        """Return the offset from which the page is held back. What another sequence has finished needs no hold."""
+        """Return the offset from which the page is held back.
+
+        A beginning needs no hold if another sequence has the whole secret at that place, since it is then masked.
+        """
         end = self._page[-1].offset + 1
         holds = [
             (place[0].chunk.offset, hold)
@@ -134,7 +172,9 @@ class PageMasker:
             for piece in _pieces(chunk):
                 by_key[piece.key].append(piece)
         for key in _keys(own):
-            self._search_joined(by_key[key])
+            joined = _JoinedText(by_key[key])
+            for piece, replacement in joined.replacements(self._secret_spans(joined)):
+                self._replacements[piece].append(replacement)
 
     def _within_reach(self, neighbours: Iterable[Chunk], keys: set[str]) -> list[Chunk]:
         """Take chunks until they have as much text under each key as a secret can span."""
@@ -149,44 +189,26 @@ class PageMasker:
                 break
         return taken
 
-    def _search_joined(self, pieces: list[_Piece]) -> None:
-        text = "".join([piece.text for piece in pieces])
-        ends = list(accumulate([len(piece.text) for piece in pieces]))
-        whole = list(self._masker.spans(text))
-        spans = whole.copy()
+    def _secret_spans(self, joined: _JoinedText) -> list[tuple[int, int]]:
+        """Return the spans to mask in one sequence, and note where its secrets, whole or unfinished, begin."""
+        whole = list(self._masker.spans(joined.text))
+        spans, finished = whole.copy(), {joined.place_of(start) for start, _ in whole}
 
-        def place_of(position: int) -> _Place:
-            index = bisect_right(ends, position)
-            return pieces[index], position - ends[index] + len(pieces[index].text)
-
-        finished = {place_of(start) for start, _ in whole}
-
-        for index, following, is_cut in self._possible_ends(pieces):
-            last, end = pieces[index].chunk, ends[index]
+        for index, following, is_cut in self._possible_ends(joined.pieces):
+            last, end = joined.pieces[index].chunk, joined.ends[index]
             window = max(end - self._masker.reach, 0) if following else 0
-            start = window + self._masker.unfinished_from(text[window:end])
+            start = window + self._masker.unfinished_from(joined.text[window:end])
             is_long = end - start >= SHORTEST_SECRET
             if start == end or any(first <= start and end < stop for first, stop in whole):
                 continue
             if is_long and (is_cut or following is None):
                 spans.append((start, end))
             if hold := self._hold(last, following, is_long):
-                self._unfinished.append((place_of(start), hold))
+                self._unfinished.append((joined.place_of(start), hold))
                 # A whole secret may be the beginning of a longer one.
-                finished.discard(place_of(start))
+                finished.discard(joined.place_of(start))
         self._finished |= finished
-
-        masked_to = 0
-        for start, end in sorted(spans):
-            new = REDACTED if start >= masked_to else ""
-            start = max(start, masked_to)
-            index = bisect_right(ends, start)
-            while start < end:
-                piece, first = pieces[index], ends[index] - len(pieces[index].text)
-                if piece.text:
-                    self._replacements[piece].append((start - first, min(end, ends[index]) - first, new))
-                new, start, index = "", ends[index], index + 1
-            masked_to = max(masked_to, end)
+        return spans
 
     def _possible_ends(self, pieces: list[_Piece]) -> Iterator[tuple[int, Chunk | None, bool]]:
         """Yield the places where the sequence ends, has been cut by a withdrawal, or may yet be cut by one.
@@ -204,6 +226,7 @@ class PageMasker:
         yield len(pieces) - 1, None, False
 
     def _is_unsaved(self, chunk: Chunk) -> bool:
+        """Return whether a retry would withdraw the chunk, because its handler has saved no progress since."""
         return 0 < self._open_handlers.get(chunk.stage, 0) <= chunk.offset
 
     def _hold(self, last: Chunk, following: Chunk | None, is_long: bool) -> Hold:
