@@ -6,7 +6,7 @@ import typer
 
 from perdure_server.cli.bulk.actions import Action
 from perdure_server.cli.bulk.report import Report
-from perdure_server.cli.bulk.selection import Selection, remembered
+from perdure_server.cli.bulk.selection import Selection, stored_selection
 from perdure_server.cli.bulk.sending import Sender
 from perdure_server.cli.errors import ExitCode
 from perdure_server.cli.render.output import print_lines, screen_width
@@ -34,7 +34,7 @@ def act_on_many(
 
     with (
         client_for_changes(address, timeout) as client,
-        remembered(matching_runs(client, request), oldest_first=action.keeps_order) as selection,
+        stored_selection(matching_runs(client, request), oldest_first=action.keeps_order) as selection,
     ):
         report = Report(action, selection.total, as_json=as_json)
         if dry_run or not selection.total:

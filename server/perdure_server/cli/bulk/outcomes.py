@@ -1,4 +1,4 @@
-"""What an action can come to for one run."""
+"""The possible outcomes of an action for one run."""
 
 from enum import StrEnum
 

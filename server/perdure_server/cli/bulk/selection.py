@@ -14,7 +14,7 @@ _SAMPLES = 5
 _BYTES_IN_MEMORY = 1 << 20
 
 
-class Counted(NamedTuple):
+class CountedRun(NamedTuple):
     id: str
     # The version that the run had when it was counted.
     version: int
@@ -25,22 +25,22 @@ class Counted(NamedTuple):
 class Selection(NamedTuple):
     total: int
     newest: list[RunSummary]
-    runs: Iterator[Counted]
+    runs: Iterator[CountedRun]
 
 
 @contextmanager
-def remembered(runs: Iterable[RunSummary], *, oldest_first: bool) -> Iterator[Selection]:
-    """`runs` must come newest first."""
+def stored_selection(runs: Iterable[RunSummary], *, oldest_first: bool) -> Iterator[Selection]:
+    """Read all the runs, which must come newest first, and keep their list for the length of the block."""
     with SpooledTemporaryFile(_BYTES_IN_MEMORY) as file:
         starts, newest = array("Q"), list[RunSummary]()
         for run in runs:
             starts.append(file.tell())
-            file.write(f"{json.dumps(Counted(run.id, run.version, run.name, run.key))}\n".encode())
+            file.write(f"{json.dumps(CountedRun(run.id, run.version, run.name, run.key))}\n".encode())
             if len(newest) < _SAMPLES:
                 newest.append(run)
 
-        def read(start: int) -> Counted:
+        def read(start: int) -> CountedRun:
             file.seek(start)
-            return Counted(*json.loads(file.readline()))
+            return CountedRun(*json.loads(file.readline()))
 
         yield Selection(len(starts), newest, map(read, reversed(starts) if oldest_first else starts))

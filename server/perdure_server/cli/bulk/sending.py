@@ -14,7 +14,7 @@ from perdure.v1.run_pb2 import RUN_STATUS_CANCELLING
 from perdure_server.cli.bulk.actions import Action
 from perdure_server.cli.bulk.outcomes import Outcome
 from perdure_server.cli.bulk.report import Report
-from perdure_server.cli.bulk.selection import Counted
+from perdure_server.cli.bulk.selection import CountedRun
 
 # This many requests share a commit on the server, and still leave room for other callers' work.
 _AT_ONCE = 32
@@ -38,7 +38,7 @@ class Sender:
         # An error that every other run would meet too, such as a lost server or a key with the wrong role.
         self.fatal_error: PerdureError | None = None
 
-    def send(self, runs: Iterator[Counted], address: str, timeout: float) -> None:
+    def send(self, runs: Iterator[CountedRun], address: str, timeout: float) -> None:
         # Ctrl-C only sets a flag, so that the requests which are under way can still be counted.
         previous = signal.signal(signal.SIGINT, self._interrupt)
         try:
@@ -52,10 +52,10 @@ class Sender:
     def _is_stopping(self) -> bool:
         return self.is_interrupted or self.fatal_error is not None
 
-    async def _send_all(self, runs: Iterator[Counted], address: str, timeout: float) -> None:
+    async def _send_all(self, runs: Iterator[CountedRun], address: str, timeout: float) -> None:
         async with AsyncClient(address, timeout=timeout) as client:
-            lanes = [asyncio.create_task(self._send_in_turn(client, runs)) for _ in range(_AT_ONCE)]
-            busy = set(lanes)
+            tasks = [asyncio.create_task(self._send_one_by_one(client, runs)) for _ in range(_AT_ONCE)]
+            busy = set(tasks)
             while busy and not self._is_stopping():
                 self._report.show_progress()
                 _, busy = await asyncio.wait(busy, timeout=_SECONDS_BETWEEN_UPDATES)
@@ -63,13 +63,13 @@ class Sender:
             if busy:
                 self._report.say("Stopping, once the requests that were sent have been answered.")
                 _, busy = await asyncio.wait(busy, timeout=_SECONDS_FOR_LAST_ANSWERS)
-            for lane in busy:
-                lane.cancel()
-            for ending in await asyncio.gather(*lanes, return_exceptions=True):
+            for task in busy:
+                task.cancel()
+            for ending in await asyncio.gather(*tasks, return_exceptions=True):
                 if isinstance(ending, Exception):
                     raise ending
 
-    async def _send_in_turn(self, client: AsyncClient, runs: Iterator[Counted]) -> None:
+    async def _send_one_by_one(self, client: AsyncClient, runs: Iterator[CountedRun]) -> None:
         while not self._is_stopping() and (run := next(runs, None)):
             async with self._lock_for(run):
                 if self._is_stopping():
@@ -81,7 +81,7 @@ class Sender:
                     raise
                 self._report.add(run.id, outcome, reason)
 
-    def _lock_for(self, run: Counted) -> asyncio.Lock:
+    def _lock_for(self, run: CountedRun) -> asyncio.Lock:
         """Requests that are under way together may be applied in any order, so those of one key take turns."""
         if run.key is None or not self._action.keeps_order:
             return asyncio.Lock()

@@ -109,7 +109,11 @@ def rekey(db: Db = DEFAULT_DB, encryption_key_file: EncryptionKeyFile = None) ->
         )
     )
     if outcome.was_unencrypted:
-        others = ", PostgreSQL's write-ahead log and the unused space in its files" * outcome.is_postgresql
+        others = (
+            ", PostgreSQL's write-ahead log and the unused space in its files"
+            if outcome.is_postgresql
+            else ""
+        )
         typer.echo(
             f"Earlier backups{others} still have unencrypted data. The manual's page on encryption says more."
         )

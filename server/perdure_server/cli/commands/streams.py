@@ -18,7 +18,7 @@ from perdure_server.cli.render.stream_text import StreamPrinter
 from perdure_server.cli.run_lookup import find_run
 
 # How long a stream may stay empty before the run's other streams are named.
-_PATIENCE_SECONDS = 2
+_EMPTY_SECONDS = 2
 
 
 def stream(
@@ -63,7 +63,7 @@ def _explain_if_empty(run: Run[Any], name: str) -> None:
     has_ended = False
     while not (others or has_ended):
         with suppress(TimeoutError):
-            if next(run.stream(name, timeout=_PATIENCE_SECONDS), None) is not None:
+            if next(run.stream(name, timeout=_EMPTY_SECONDS), None) is not None:
                 return
             has_ended = True
         with suppress(Unavailable):

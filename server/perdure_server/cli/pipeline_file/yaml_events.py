@@ -3,9 +3,9 @@ r"""Gives libyaml's events for a text, including the YAML 1.2 that libyaml itsel
 libyaml is fast enough for the largest pipeline, but it has the syntax of YAML 1.1. It refuses `{ip: ::1}`,
 `{q: ?page=2}`, `{approval:}`, `&base.retry`, `"\ud83d\ude00"`, and tabs that do not indent anything.
 
-This module masks each such spot with harmless text of the same length, so that every position stays right, and puts
+This module patches each such spot with harmless text of the same length, so that every position stays right, and puts
 the real names and values back into the events. The same characters may also be ordinary text inside a string. To
-tell which is which, libyaml first scans the text with every spot masked, and only the masks that prove to be needed
+tell which is which, libyaml first scans the text with every spot patched, and only the patches that prove to be needed
 are kept.
 """
 
@@ -30,7 +30,7 @@ _SPOT = re.compile(
     + _PAIR.pattern
     # An anchor or an alias whose name has more than ASCII letters, digits, '_' and '-'.
     + rf"|(?<![^\s,\[{{])(?P<name>[&*](?![0-9A-Za-z_-]++:?(?![^\s,\[\]{{}}]))(?::*+{_NAME_CHARACTER})++)"
-    # In `{"id" :42}`, the colon belongs to the key before it. Matching it here keeps it from being masked.
+    # In `{"id" :42}`, the colon belongs to the key before it. Matching it here keeps it from being patched.
     + r"""|["']\s++:"""
     # A '?' or a ':' that begins a word.
     + r"|(?<![^\s,\[{])(?P<first>[?:])(?=[^\s,\[\]{}])"
@@ -44,7 +44,7 @@ _SPOT = re.compile(
 _MAX_SCANNED_DEPTH = 500
 
 
-class _Mask(NamedTuple):
+class _Patch(NamedTuple):
     kind: str
     start: int
     text: str
@@ -56,47 +56,47 @@ class _Mask(NamedTuple):
 
 def events_of(text: str) -> Iterator[Event]:
     """Return the text's events. Raises `yaml.MarkedYAMLError` for a mistake in its syntax."""
-    masks = list(_possible_masks(text))
-    if not masks:
+    patches = list(_possible_patches(text))
+    if not patches:
         return _parse(text)
 
     repairs = _Repairs(text)
-    masked = _apply(masks, text)
+    patched = _apply(patches, text)
     try:
-        repairs.find(deque(masks), yaml.scan(masked, yaml.CBaseLoader))
+        repairs.find(deque(patches), yaml.scan(patched, yaml.CBaseLoader))
     except yaml.MarkedYAMLError:
         # The parser may find an earlier mistake than the scanner did, and the earliest is the likeliest cause.
-        deque(_parse(masked), maxlen=0)
+        deque(_parse(patched), maxlen=0)
         raise
-    return map(repairs.restore, _parse(_apply(repairs.masks, text)))
+    return map(repairs.restore, _parse(_apply(repairs.patches, text)))
 
 
 class _Repairs:
-    """The masks that a text needs, and the names and values that they hide."""
+    """The patches that a text needs, and the names and values that they hide."""
 
     def __init__(self, text: str) -> None:
         self._text = text
-        self.masks: list[_Mask] = []
+        self.patches: list[_Patch] = []
         # The names of anchors and aliases, by the offset at which their node starts.
         self._names: dict[int, str] = {}
         # The first characters of unquoted scalars, and the values of quoted ones, by the offset at which they end.
         self._firsts: dict[int, str] = {}
         self._values: dict[int, str] = {}
 
-    def find(self, masks: deque[_Mask], tokens: Iterable[_Token]) -> None:
-        """Decide on each mask by the token that it falls in."""
+    def find(self, patches: deque[_Patch], tokens: Iterable[_Token]) -> None:
+        """Decide on each patch by the token that it falls in."""
         brackets: list[_Token] = []
         previous = None
         for token in tokens:
-            while masks and masks[0].start < token.end_mark.index:
+            while patches and patches[0].start < token.end_mark.index:
                 is_in_mapping = bool(brackets) and isinstance(brackets[-1], yaml.FlowMappingStartToken)
-                self._decide(masks.popleft(), token, previous, is_in_mapping)
+                self._decide(patches.popleft(), token, previous, is_in_mapping)
 
             if isinstance(token, yaml.FlowMappingStartToken | yaml.FlowSequenceStartToken):
                 brackets.append(token)
             elif isinstance(token, yaml.FlowMappingEndToken | yaml.FlowSequenceEndToken):
                 del brackets[-1:]
-            if not masks or len(brackets) > _MAX_SCANNED_DEPTH:
+            if not patches or len(brackets) > _MAX_SCANNED_DEPTH:
                 return
             previous = token
 
@@ -109,47 +109,47 @@ class _Repairs:
             event.value = self._values.get(event.end_mark.index, event.value)
         return event
 
-    def _decide(self, mask: _Mask, token: _Token, previous: _Token, is_in_mapping: bool) -> None:
+    def _decide(self, patch: _Patch, token: _Token, previous: _Token, is_in_mapping: bool) -> None:
         start, end = token.start_mark.index, token.end_mark.index
         is_scalar = isinstance(token, yaml.ScalarToken)
         is_plain = is_scalar and token.plain
 
-        if mask.kind == "tabs" and mask.start < start:
-            self.masks.append(mask)
-        elif mask.kind == "name" and mask.start == start:
-            self.masks.append(mask)
+        if patch.kind == "tabs" and patch.start < start:
+            self.patches.append(patch)
+        elif patch.kind == "name" and patch.start == start:
+            self.patches.append(patch)
             node = previous if isinstance(previous, yaml.TagToken) else token
-            self._names[node.start_mark.index] = self._text[start + 1 : mask.end]
-        elif mask.kind == "first" and is_plain and mask.start == start:
-            self.masks.append(mask)
+            self._names[node.start_mark.index] = self._text[start + 1 : patch.end]
+        elif patch.kind == "first" and is_plain and patch.start == start:
+            self.patches.append(patch)
             self._firsts[end] = self._text[start]
-        elif mask.kind == "colon" and is_plain and mask.end == end:
+        elif patch.kind == "colon" and is_plain and patch.end == end:
             if is_in_mapping and isinstance(previous, yaml.FlowMappingStartToken | yaml.FlowEntryToken):
-                self.masks.append(mask._replace(text=" "))
+                self.patches.append(patch._replace(text=" "))
                 if end in self._firsts:
-                    self._firsts[mask.start] = self._firsts.pop(end)
-        elif mask.kind == "pair" and is_scalar and token.style == '"' and mask.start > start:
-            self.masks.append(mask)
+                    self._firsts[patch.start] = self._firsts.pop(end)
+        elif patch.kind == "pair" and is_scalar and token.style == '"' and patch.start > start:
+            self.patches.append(patch)
             if end not in self._values:
                 joined = _PAIR.sub(_joined, self._text[start:end])
                 self._values[end] = yaml.load(joined, yaml.CBaseLoader)
 
 
-def _possible_masks(text: str) -> Iterator[_Mask]:
+def _possible_patches(text: str) -> Iterator[_Patch]:
     for spot in _SPOT.finditer(text):
         if spot.lastgroup == "tabs":
-            yield _Mask("tabs", spot.start(), " " * len(spot[0]))
+            yield _Patch("tabs", spot.start(), " " * len(spot[0]))
         elif spot.lastgroup == "name":
-            yield _Mask("name", spot.start(), spot[0][0].ljust(len(spot[0]), "_"))
+            yield _Patch("name", spot.start(), spot[0][0].ljust(len(spot[0]), "_"))
         elif spot.lastgroup:
-            yield _Mask(spot.lastgroup, spot.start(), "_" * len(spot[0]))
+            yield _Patch(spot.lastgroup, spot.start(), "_" * len(spot[0]))
 
 
-def _apply(masks: Iterable[_Mask], text: str) -> str:
+def _apply(patches: Iterable[_Patch], text: str) -> str:
     parts, done = [], 0
-    for mask in masks:
-        parts += [text[done : mask.start], mask.text]
-        done = mask.end
+    for patch in patches:
+        parts += [text[done : patch.start], patch.text]
+        done = patch.end
     return "".join([*parts, text[done:]])
 
 

@@ -175,7 +175,8 @@ class _Reader:
                 self._refuse_lost_text(start, key_event, event, path)
 
             is_merge = key == _MERGE and _is_bare(key_event)
-            if merged is not None if is_merge else key in entries:
+            is_repeated = (merged is not None) if is_merge else (key in entries)
+            if is_repeated:
                 raise repeated_key((*path, key), _offset(key_event))
             if is_merge:
                 merged = self._merged(event, (*path, key))

@@ -1,4 +1,4 @@
-"""What a worker of `perdure worker` has to do with its supervisor, if it has one."""
+"""The connection from a process of `perdure worker` to its supervisor, if it has one."""
 
 import asyncio
 import os
@@ -35,18 +35,23 @@ class SupervisorLink(Link):
     def __init__(self, connection: socket.socket, number: int) -> None:
         self._connection = connection
         self._number = number
-        self._orders: Counter[str] = Counter()
+        self._stop_requests: Counter[str] = Counter()
         os.register_at_fork(after_in_child=connection.close)
 
     def worker_id(self, given: str | None) -> str | None:
         return f"{given}-{self._number}" if given else None
 
     def on_stop(self, stop: Callable[[], None]) -> None:
-        # A service manager may signal both the supervisor and this process. That is one order, and not two.
+        # A service manager may signal both the supervisor and this process. That must count as one request to stop,
+        # since a second request ends the drain.
         def count(source: str) -> None:
             with lock:
-                self._orders[source] += 1
-                is_new = all(self._orders[source] > n for other, n in self._orders.items() if other != source)
+                self._stop_requests[source] += 1
+                is_new = all(
+                    self._stop_requests[source] > n
+                    for other, n in self._stop_requests.items()
+                    if other != source
+                )
             if is_new:
                 stop()
 

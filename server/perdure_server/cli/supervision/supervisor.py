@@ -28,13 +28,13 @@ _EXIT_SECONDS = 5
 
 
 @dataclass
-class _Seat:
-    """The place of one worker, and of each worker that replaces it."""
+class _Supervised:
+    """One of the numbered workers. Its process is replaced whenever it ends."""
 
     number: int
     start_at: float
     process: KeptProcess | None = None
-    # When the present worker began to serve, or None if it has not.
+    # When the present process began to serve, or None if it has not.
     serving_since: float | None = None
     has_ever_served: bool = False
     delay: float = _FIRST_DELAY_SECONDS
@@ -48,7 +48,7 @@ def supervise(count: int, drain_seconds: float, *, json_logs: bool) -> None:
 class _Supervisor:
     def __init__(self, count: int, drain_seconds: float) -> None:
         # The others start once the first is serving, so that an app which can't be loaded says so only once.
-        self._seats = [_Seat(number, 0 if number == 1 else inf) for number in range(1, count + 1)]
+        self._workers = [_Supervised(number, 0 if number == 1 else inf) for number in range(1, count + 1)]
         self._drain_seconds = drain_seconds
         self._selector = selectors.DefaultSelector()
         self._stops_asked = self._stops_sent = 0
@@ -58,12 +58,12 @@ class _Supervisor:
     def run(self) -> None:
         on_stop_signal(self._ask_to_stop)
         while not self._stops_asked or self._selector.get_map():
-            for seat in self._seats:
-                if seat.process is None and not self._stops_asked and time.monotonic() >= seat.start_at:
-                    self._start(seat)
+            for worker in self._workers:
+                if worker.process is None and not self._stops_asked and time.monotonic() >= worker.start_at:
+                    self._start(worker)
             for key, _ in self._selector.select(_TICK_SECONDS):
-                self._hear_from(key.data)
-            self._pass_on_stops()
+                self._on_readable(key.data)
+            self._forward_stops()
         if self._failure is not None:
             raise self._failure
 
@@ -74,48 +74,54 @@ class _Supervisor:
         self._failure = failure
         self._stops_asked = self._stops_asked or 1
 
-    def _start(self, seat: _Seat) -> None:
+    def _start(self, worker: _Supervised) -> None:
         try:
-            seat.process, seat.serving_since = KeptProcess(_PROGRAM, [str(seat.number), *sys.argv]), None
+            worker.process, worker.serving_since = (
+                KeptProcess(_PROGRAM, [str(worker.number), *sys.argv]),
+                None,
+            )
         except OSError as error:
-            self._fail(PerdureError(f"cannot start worker {seat.number}: {error}"))
+            self._fail(PerdureError(f"cannot start worker {worker.number}: {error}"))
         else:
-            self._selector.register(seat.process.socket, selectors.EVENT_READ, seat)
+            self._selector.register(worker.process.socket, selectors.EVENT_READ, worker)
 
-    def _hear_from(self, seat: _Seat) -> None:
-        assert seat.process is not None
+    def _on_readable(self, worker: _Supervised) -> None:
+        """Handle the byte that a worker sends once it is serving, or else the end of its process."""
+        assert worker.process is not None
         with suppress(ConnectionError):
-            if seat.process.socket.recv(1):
-                seat.serving_since, seat.has_ever_served = time.monotonic(), True
-                for other in self._seats:
+            if worker.process.socket.recv(1):
+                worker.serving_since, worker.has_ever_served = time.monotonic(), True
+                for other in self._workers:
                     if other.start_at == inf:
                         other.start_at = 0
                 return
 
-        process, seat.process = seat.process, None
+        process, worker.process = worker.process, None
         self._selector.unregister(process.socket)
         process.socket.close()
         process.wait_briefly(_EXIT_SECONDS)
         process.kill()
         status = process.wait()
         if not self._stops_asked:
-            self._replace(seat, status)
+            self._replace(worker, status)
 
-    def _replace(self, seat: _Seat, status: int) -> None:
+    def _replace(self, worker: _Supervised, status: int) -> None:
         now = time.monotonic()
-        if seat.serving_since is None and status == ExitCode.ERROR:
+        if worker.serving_since is None and status == ExitCode.ERROR:
             # The worker has printed the reason.
             self._fail(typer.Exit(ExitCode.ERROR))
-        elif seat.serving_since is None and (status > 0 or not seat.has_ever_served):
-            self._fail(PerdureError(f"worker {seat.number} did not start: it {describe_exit(status)}"))
+        elif worker.serving_since is None and (status > 0 or not worker.has_ever_served):
+            self._fail(PerdureError(f"worker {worker.number} did not start: it {describe_exit(status)}"))
         else:
-            if seat.serving_since is not None and now - seat.serving_since > _STEADY_SECONDS:
-                seat.delay = _FIRST_DELAY_SECONDS
-            log.error("worker %d %s; it starts again in %g s", seat.number, describe_exit(status), seat.delay)
-            seat.start_at, seat.delay = now + seat.delay, min(seat.delay * 2, _LONGEST_DELAY_SECONDS)
+            if worker.serving_since is not None and now - worker.serving_since > _STEADY_SECONDS:
+                worker.delay = _FIRST_DELAY_SECONDS
+            log.error(
+                "worker %d %s; it starts again in %g s", worker.number, describe_exit(status), worker.delay
+            )
+            worker.start_at, worker.delay = now + worker.delay, min(worker.delay * 2, _LONGEST_DELAY_SECONDS)
 
-    def _pass_on_stops(self) -> None:
-        processes = [seat.process for seat in self._seats if seat.process is not None]
+    def _forward_stops(self) -> None:
+        processes = [worker.process for worker in self._workers if worker.process is not None]
         while self._stops_sent < self._stops_asked:
             drain_seconds = 0 if self._stops_sent else self._drain_seconds
             self._kill_at = min(self._kill_at, time.monotonic() + drain_seconds + _EXIT_SECONDS)
