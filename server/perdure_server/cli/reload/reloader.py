@@ -14,6 +14,7 @@ from pathlib import Path
 import watchfiles
 
 from perdure import PerdureError
+from perdure._worker.processes.kept_process import describe_exit
 from perdure_server.cli.render.output import escaped
 
 log = logging.getLogger("perdure.dev")
@@ -72,8 +73,7 @@ class _WorkerProcess:
         return not self._control_pipe.closed and self._process.poll() is not None
 
     def describe_exit(self) -> str:
-        code = self._process.returncode
-        return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+        return describe_exit(self._process.returncode)
 
     def stop(self) -> None:
         """Stop the worker, and then kill any processes that its handlers started."""
