@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from perdure import Client, RunStatus, RunSummary
+from perdure import Client, RunSummary
+from perdure_server.cli.run_statuses import OPEN
 
-OPEN = [status for status in RunStatus if not status.is_terminal]
-ENDED = [status for status in RunStatus if status.is_terminal]
 _MOST_READ = 100
 
 

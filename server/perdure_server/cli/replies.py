@@ -14,10 +14,6 @@ DEFAULT_REPLY_TIMEOUT = "30s"
 ReplyTimeout = Annotated[
     str, typer.Option(metavar="TIME", help="How long to wait for the reply. The call goes on after that.")
 ]
-ConnectTimeout = Annotated[
-    float,
-    typer.Option(envvar="PERDURE_TIMEOUT", metavar="SECONDS", help="How long to try to reach the server."),
-]
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from perdure._definitions.arguments import sendable_labels
 from perdure._shared import validation
 from perdure.v1.run_service_pb2 import ListRunsRequest
 from perdure_server.cli import completion
-from perdure_server.cli.key_queue import OPEN
-from perdure_server.cli.options import parse_labels, parse_past_time
+from perdure_server.cli.option_values import parse_labels, parse_past_time
+from perdure_server.cli.run_statuses import OPEN
 
 
 def _option(help: str, *names: str, **settings: Any) -> Any:

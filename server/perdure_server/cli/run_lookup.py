@@ -10,8 +10,8 @@ from perdure._shared import validation
 from perdure._shared.errors import Forbidden
 from perdure._shared.truncation import quoted
 from perdure_server.cli.errors import ErrorWithDetails
-from perdure_server.cli.key_queue import OPEN
 from perdure_server.cli.render.output import local_time, table
+from perdure_server.cli.run_statuses import OPEN
 from perdure_server.wording import run_title
 
 _CHANGE_TIMEOUT_SECONDS = 60

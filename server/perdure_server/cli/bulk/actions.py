@@ -6,8 +6,8 @@ import typer
 
 from perdure import RunStatus
 from perdure.v1 import run_service_pb2 as wire
-from perdure_server.cli.key_queue import OPEN
 from perdure_server.cli.run_filters import RunFilters
+from perdure_server.cli.run_statuses import OPEN
 
 
 class Action(NamedTuple):

@@ -11,7 +11,8 @@ import typer
 from perdure import Blob, Client, InvalidRequest
 from perdure._shared import blob_format, limits
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, Timeout, parse_duration, parse_payload
+from perdure_server.cli.option_values import parse_duration, parse_payload
+from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, Timeout
 from perdure_server.cli.render.output import print_json
 from perdure_server.cli.whole_file import writing_whole
 

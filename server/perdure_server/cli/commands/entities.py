@@ -12,15 +12,9 @@ from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure._shared.errors import Forbidden
 from perdure._shared.truncation import quoted
 from perdure_server.cli.entity_reader import EntityReader, EntitySummary
-from perdure_server.cli.key_queue import ENDED, read_queue
-from perdure_server.cli.options import (
-    DEFAULT_TIMEOUT,
-    Address,
-    AsJson,
-    Timeout,
-    parse_duration,
-    parse_payload,
-)
+from perdure_server.cli.key_queue import read_queue
+from perdure_server.cli.option_values import parse_duration, parse_payload
+from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, AsJson, Timeout
 from perdure_server.cli.render.entity_report import EntityView, report
 from perdure_server.cli.render.next_steps import Commands
 from perdure_server.cli.render.output import (
@@ -31,8 +25,9 @@ from perdure_server.cli.render.output import (
     screen_width,
     table,
 )
-from perdure_server.cli.replies import DEFAULT_REPLY_TIMEOUT, ConnectTimeout, ReplyTimeout, awaiting_reply
+from perdure_server.cli.replies import DEFAULT_REPLY_TIMEOUT, ReplyTimeout, awaiting_reply
 from perdure_server.cli.run_lookup import client_for_changes
+from perdure_server.cli.run_statuses import ENDED
 
 commands = typer.Typer(help="Read, call and delete entities.", no_args_is_help=True)
 
@@ -119,7 +114,7 @@ def call(
     call_id: CallId = None,
     timeout: ReplyTimeout = DEFAULT_REPLY_TIMEOUT,
     address: Address = DEFAULT_ADDRESS,
-    connect_timeout: ConnectTimeout = DEFAULT_TIMEOUT,
+    connect_timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Call a method, and print its result as JSON."""
     _check(name, key)
@@ -166,7 +161,7 @@ def delete(
         ),
     ] = DEFAULT_REPLY_TIMEOUT,
     address: Address = DEFAULT_ADDRESS,
-    connect_timeout: ConnectTimeout = DEFAULT_TIMEOUT,
+    connect_timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Delete an entity's state, once its earlier calls have ended. This needs no worker."""
     _check(name, key)

@@ -9,10 +9,10 @@ from perdure._local.replay import replay as replay_history
 from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure_server.cli.app_loader import load_app
 from perdure_server.cli.errors import ExitCode
-from perdure_server.cli.key_queue import OPEN
 from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, AppTarget, AsJson, RunName, Timeout
 from perdure_server.cli.render.output import escaped, print_json, print_lines, screen_width, table
 from perdure_server.cli.run_lookup import run_to_read
+from perdure_server.cli.run_statuses import OPEN
 
 _READ_ATTEMPTS = 5
 

@@ -10,15 +10,8 @@ from rich.text import Text
 from perdure import Client, LogEntry
 from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure_server.cli import completion
-from perdure_server.cli.options import (
-    DEFAULT_TIMEOUT,
-    RUN_HELP,
-    Address,
-    AsJson,
-    Labels,
-    Timeout,
-    parse_labels,
-)
+from perdure_server.cli.option_values import parse_labels
+from perdure_server.cli.options import DEFAULT_TIMEOUT, RUN_HELP, Address, AsJson, Labels, Timeout
 from perdure_server.cli.render.output import coloured, escaped, local_time, pairs, print_json, print_lines
 from perdure_server.cli.run_lookup import find_run
 
@@ -51,7 +44,7 @@ def logs(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Print log lines, oldest first."""
-    if stage if run_name is None else labels:
+    if (stage and run_name is None) or (labels and run_name is not None):
         raise typer.BadParameter("--stage goes with a run, and --label without one")
 
     with Client(address, timeout=timeout) as client:

@@ -7,15 +7,8 @@ import typer
 from perdure import Breaker, Client, InvalidRequest, Policy, PolicyView, Rate, Retry
 from perdure._definitions.arguments import optional_seconds, seconds
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure_server.cli.options import (
-    DEFAULT_TIMEOUT,
-    Address,
-    AsJson,
-    Labels,
-    Timeout,
-    parse_duration,
-    parse_labels,
-)
+from perdure_server.cli.option_values import parse_duration, parse_labels
+from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, AsJson, Labels, Timeout
 from perdure_server.cli.render.output import escaped, print_json, print_lines, table
 from perdure_server.wording import policy_settings
 

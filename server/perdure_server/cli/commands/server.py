@@ -10,6 +10,7 @@ import typer
 import uvloop
 
 from perdure._shared.endpoints import DEFAULT_ADDRESS
+from perdure_server.cli.option_values import parse_duration
 from perdure_server.cli.options import (
     DEFAULT_DB,
     DEFAULT_HTTP,
@@ -20,7 +21,6 @@ from perdure_server.cli.options import (
     LeaseSeconds,
     Listen,
     PublicUrl,
-    parse_duration,
 )
 from perdure_server.cli.process.allocator import configure_allocator
 from perdure_server.cli.process.log_format import log_to_stderr

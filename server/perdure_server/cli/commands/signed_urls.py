@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, RunName, Timeout, parse_duration
+from perdure_server.cli.option_values import parse_duration
+from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, RunName, Timeout
 from perdure_server.cli.render.output import escaped
 from perdure_server.cli.run_lookup import run_to_read
 

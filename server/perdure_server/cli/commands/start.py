@@ -9,14 +9,8 @@ import typer
 from perdure import Debounce, InvalidRequest, Pipeline
 from perdure._definitions.start_options import StartOptions, start_message
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure_server.cli.options import (
-    DEFAULT_TIMEOUT,
-    Address,
-    PipelineFile,
-    Timeout,
-    parse_duration,
-    parse_payload,
-)
+from perdure_server.cli.option_values import parse_duration, parse_payload
+from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, PipelineFile, Timeout
 from perdure_server.cli.pipeline_file import check_pipeline, read_pipeline
 from perdure_server.cli.render.next_steps import Commands
 from perdure_server.cli.render.output import escaped, print_json

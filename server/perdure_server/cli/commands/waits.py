@@ -8,17 +8,10 @@ import typer
 
 from perdure._client.request_ids import request_id
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure_server.cli.options import (
-    DEFAULT_TIMEOUT,
-    Address,
-    RunName,
-    StageName,
-    Timeout,
-    parse_duration,
-    parse_payload,
-)
+from perdure_server.cli.option_values import parse_duration, parse_payload
+from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, RunName, StageName, Timeout
 from perdure_server.cli.render.output import escaped, print_json
-from perdure_server.cli.replies import DEFAULT_REPLY_TIMEOUT, ConnectTimeout, ReplyTimeout, awaiting_reply
+from perdure_server.cli.replies import DEFAULT_REPLY_TIMEOUT, ReplyTimeout, awaiting_reply
 from perdure_server.cli.run_lookup import run_to_change
 
 By = Annotated[str | None, typer.Option(help="Who decides. By default, your login name.")]
@@ -50,7 +43,7 @@ def call(
     ] = None,
     timeout: ReplyTimeout = DEFAULT_REPLY_TIMEOUT,
     address: Address = DEFAULT_ADDRESS,
-    connect_timeout: ConnectTimeout = DEFAULT_TIMEOUT,
+    connect_timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Send a call to a run's workflow, and print its reply as JSON."""
     value, seconds = parse_payload(payload), parse_duration(timeout, "--timeout")
