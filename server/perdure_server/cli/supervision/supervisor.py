@@ -75,11 +75,9 @@ class _Supervisor:
         self._stops_asked = self._stops_asked or 1
 
     def _start(self, worker: _Supervised) -> None:
+        worker.serving_since = None
         try:
-            worker.process, worker.serving_since = (
-                KeptProcess(_PROGRAM, [str(worker.number), *sys.argv]),
-                None,
-            )
+            worker.process = KeptProcess(_PROGRAM, [str(worker.number), *sys.argv])
         except OSError as error:
             self._fail(PerdureError(f"cannot start worker {worker.number}: {error}"))
         else:
