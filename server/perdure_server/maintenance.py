@@ -157,4 +157,4 @@ async def answer_rekeys(backend: Backend) -> None:
 
 
 async def _read(backend: Backend, read: Callable[[Connection], T]) -> T:
-    return await backend.read_briefly(_SERVER, lambda reader, _: read(reader.connection), None)
+    return await backend.quick_view(_SERVER, lambda reader, _: read(reader.connection), None)

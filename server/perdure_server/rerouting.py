@@ -42,7 +42,7 @@ class Rerouter:
         newcomers, caller, after = self._backend.workers.apps_with_newcomers, _caller(app), ("", 0)
         newcomers.discard(app)
         try:
-            while stages := await self._backend.read_briefly(caller, stranded.stalled, after):
+            while stages := await self._backend.quick_view(caller, stranded.stalled, after):
                 await self._backend.ask(caller, Reroute(app, try_other_code, "", stages))
                 after = stages[-1]
         except PerdureError:
@@ -51,7 +51,7 @@ class Rerouter:
 
     async def _reroute(self, app: str) -> None:
         caller, now = _caller(app), self._backend.writer.now()
-        unserved = await self._backend.read_briefly(caller, stranded.routes, None)
+        unserved = await self._backend.quick_view(caller, stranded.routes, None)
         known = self._missing_since[app]
         self._missing_since[app] = {route: known.get(route, now) for route in unserved.to_one_worker}
         gone = [
@@ -62,7 +62,7 @@ class Rerouter:
         for route, change in (
             dict.fromkeys(unserved.too_narrow, widen) | dict.fromkeys(gone, give_up)
         ).items():
-            if stages := await self._backend.read_briefly(caller, stranded.stages_on, route):
+            if stages := await self._backend.quick_view(caller, stranded.stages_on, route):
                 await self._backend.ask(caller, Reroute(app, change, route, stages))
 
 

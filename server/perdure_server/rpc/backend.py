@@ -98,11 +98,14 @@ class Backend:
                 await asyncio.sleep(_HALF_WRITTEN_SECONDS)
         raise Overloaded("the server is still storing a large change to the run")
 
-    async def read_briefly(
+    async def quick_view(
         self, caller: Caller, read: Callable[[ViewReader, Request], View], request: Request
     ) -> View:
-        """Like `view`, for a few index lookups that read no run. They need not wait for the log to be truncated."""
-        return await self._view(caller, read, request, is_brief=True)
+        """Like `view`, for a few index lookups that read no run.
+
+        Unlike a view, this does not wait for SQLite's write-ahead log to be truncated, and is never retried.
+        """
+        return await self._view(caller, read, request, is_quick=True)
 
     async def _view(
         self,
@@ -110,14 +113,14 @@ class Backend:
         read: Callable[[ViewReader, Request], View],
         request: Request,
         *,
-        is_brief: bool = False,
+        is_quick: bool = False,
     ) -> View:
         reservation = await self._reader_threads.take(caller.fairness_key)
         local = self.workers.local(caller.app)
 
         def run_read() -> View:
             try:
-                with self.database.reading() if is_brief else self.database.viewing() as connection:
+                with self.database.reading() if is_quick else self.database.viewing() as connection:
                     return read(ViewReader(connection, caller.app, self.writer.now(), local), request)
             except Damaged as error:
                 raise DataLoss(str(error)) from None

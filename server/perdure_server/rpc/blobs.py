@@ -217,11 +217,11 @@ class Blobs:
         return await asyncio.shield(working)
 
     async def _ready(self, caller: Caller, digest: str) -> BlobRow | None:
-        return await self._backend.read_briefly(
+        return await self._backend.quick_view(
             caller, lambda reader, _: stored.ready(reader.connection, caller.app, digest), None
         )
 
     async def _by_id(self, caller: Caller, blob_id: str) -> BlobRow | None:
-        return await self._backend.read_briefly(
+        return await self._backend.quick_view(
             caller, lambda reader, _: stored.by_id(reader.connection, caller.app, blob_id), None
         )

@@ -36,7 +36,7 @@ async def identify(req: PageRequest) -> Caller:
     def read(reader: ViewReader, _: None) -> str | None:
         return sessions.key_digest(reader.connection, digest, reader.now)
 
-    if (key_digest := await req.backend.read_briefly(_stranger(request), read, None)) is None:
+    if (key_digest := await req.backend.quick_view(_stranger(request), read, None)) is None:
         raise Unauthorized("your session has ended")
     return await req.backend.keyring.identify(key_digest, peer_of(request))
 
