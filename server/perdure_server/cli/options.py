@@ -1,15 +1,11 @@
-"""The options and arguments that several commands share, and the parsers of their values."""
+"""The options and arguments that several commands share."""
 
-import re
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from perdure import InvalidRequest
 from perdure_server.cli import completion
-from perdure_server.cli.pipeline_file import parse_json
 
 Address = Annotated[
     str,
@@ -75,46 +71,3 @@ JsonLogs = Annotated[
 DEFAULT_DB = "sqlite:///perdure.db"
 DEFAULT_HTTP = "127.0.0.1:7421"
 DEFAULT_TIMEOUT = 5
-
-_DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?([smhd]?)")
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-def parse_duration(text: str | None, flag: str) -> float | None:
-    if text is None:
-        return None
-    if found := _DURATION.fullmatch(text.strip()):
-        return float(found[1]) * _UNITS[found[2]]
-    raise InvalidRequest(f"{flag} takes seconds, or a number with s, m, h or d, as in 30d, not {text!r}")
-
-
-def parse_past_time(text: str | None, flag: str) -> datetime | None:
-    """Parse an ISO time, or a duration that means "this long ago". A time with no UTC offset is local time."""
-    if text is None:
-        return None
-    try:
-        if _DURATION.fullmatch(text.strip()):
-            return datetime.now(UTC) - timedelta(seconds=parse_duration(text, flag) or 0)
-        return datetime.fromisoformat(text).astimezone(UTC)
-    except (ValueError, OverflowError):
-        raise InvalidRequest(
-            f"{flag} takes how long ago, as in 90m or 2d, or a time, as in 2030-01-02T03:04, not {text!r}"
-        ) from None
-
-
-def parse_payload(text: str, noun: str = "payload") -> Any:
-    try:
-        return parse_json(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(
-            f"the {noun} is not valid JSON ({error}); quote a string as '\"text\"'"
-        ) from None
-
-
-def parse_labels(pairs: list[str] | None) -> dict[str, str]:
-    labels = {}
-    for pair in pairs or []:
-        key, equals, labels[key] = pair.partition("=")
-        if not equals:
-            raise InvalidRequest(f"--label takes KEY=VALUE, not {pair!r}")
-    return labels

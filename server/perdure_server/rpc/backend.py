@@ -2,12 +2,12 @@
 
 import asyncio
 import copy
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from perdure._shared.errors import DataLoss, Overloaded, PerdureError
+from perdure._shared.errors import DataLoss, Overloaded, PerdureError, Unavailable
 from perdure_server.engine.commands.base import Answer, Command
 from perdure_server.engine.commands.policy_changes import Script
 from perdure_server.engine.writer import Writer
@@ -47,8 +47,7 @@ class Backend:
         self._readers = ThreadPoolExecutor(READERS, thread_name_prefix="perdure-reader")
         # One caller may use only half of the reader threads, so that its slow views cannot block other callers.
         self._reader_threads = Budget("views in progress", share=READERS // 2, total=READERS)
-        # A StartRuns call holds this lock while its starts are being submitted to the commit loop.
-        self.starting = asyncio.Lock()
+        self._submitting_batch = asyncio.Lock()
 
     @property
     def is_ready(self) -> bool:
@@ -60,6 +59,29 @@ class Backend:
         """Submit a command to the commit loop under this caller's fairness key, and return the command's answer."""
         command.fairness_key = caller.fairness_key
         return await _outcome(self.writer.ask(command, wait_seconds))
+
+    async def ask_batch(
+        self, caller: Caller, ask: Callable[[Request], Awaitable[Answer]], requests: Iterable[Request]
+    ) -> list[Answer | PerdureError]:
+        """Have `ask` submit a command for each request, and return each request's answer or refusal, in order.
+
+        An outage or an overload is raised instead, so that the caller sends the whole batch again.
+        """
+        # One batch is submitted at a time, so that `admit` counts the commands of all earlier batches as load.
+        async with self._submitting_batch:
+            self.writer.admit(caller.fairness_key)
+            asking = asyncio.gather(*map(ask, requests), return_exceptions=True)
+            # Let each task run as far as submitting its command.
+            await asyncio.sleep(0)
+
+        outcomes: list[Answer | PerdureError] = []
+        for outcome in await asking:
+            if isinstance(outcome, Unavailable):
+                raise outcome
+            if isinstance(outcome, BaseException) and not isinstance(outcome, PerdureError):
+                raise outcome
+            outcomes.append(outcome)
+        return outcomes
 
     async def view(
         self, caller: Caller, read: Callable[[ViewReader, Request], View], request: Request
@@ -76,11 +98,14 @@ class Backend:
                 await asyncio.sleep(_HALF_WRITTEN_SECONDS)
         raise Overloaded("the server is still storing a large change to the run")
 
-    async def read_briefly(
+    async def quick_view(
         self, caller: Caller, read: Callable[[ViewReader, Request], View], request: Request
     ) -> View:
-        """Like `view`, for a few index lookups that read no run. They need not wait for the log to be truncated."""
-        return await self._view(caller, read, request, is_brief=True)
+        """Like `view`, for a few index lookups that read no run.
+
+        Unlike a view, this does not wait for SQLite's write-ahead log to be truncated, and is never retried.
+        """
+        return await self._view(caller, read, request, is_quick=True)
 
     async def _view(
         self,
@@ -88,14 +113,14 @@ class Backend:
         read: Callable[[ViewReader, Request], View],
         request: Request,
         *,
-        is_brief: bool = False,
+        is_quick: bool = False,
     ) -> View:
         reservation = await self._reader_threads.take(caller.fairness_key)
         local = self.workers.local(caller.app)
 
         def run_read() -> View:
             try:
-                with self.database.reading() if is_brief else self.database.viewing() as connection:
+                with self.database.reading() if is_quick else self.database.viewing() as connection:
                     return read(ViewReader(connection, caller.app, self.writer.now(), local), request)
             except Damaged as error:
                 raise DataLoss(str(error)) from None
@@ -114,7 +139,7 @@ class Backend:
                 if isinstance(wanted, Command):
                     result = await self.ask(caller, wanted)
                 else:
-                    result = await self.view(caller, lambda look, read: read(look.connection), wanted)
+                    result = await self.view(caller, lambda reader, read: read(reader.connection), wanted)
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)

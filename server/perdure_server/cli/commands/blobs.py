@@ -11,7 +11,8 @@ import typer
 from perdure import Blob, Client, InvalidRequest
 from perdure._shared import blob_format, limits
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, Timeout, parse_duration, parse_payload
+from perdure_server.cli.option_values import parse_duration, parse_payload
+from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, Timeout
 from perdure_server.cli.render.output import print_json
 from perdure_server.cli.whole_file import writing_whole
 
@@ -30,7 +31,7 @@ def put(
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Upload a file, and print the JSON by which a payload refers to it."""
-    seconds = parse_duration(keep, "--keep") or 0
+    seconds = parse_duration(keep, "--keep")
     if not 1 <= seconds <= limits.BLOB_HOLD_SECONDS:
         raise InvalidRequest(f"--keep must be from 1s to 30d, not {keep!r}")
 
