@@ -72,7 +72,7 @@ class HandlerDecorator:
     ) -> "HandlerDecorator": ...
     def __call__(self, *functions: Any, **options: Any) -> Any:
         if not functions:
-            return HandlerDecorator(self._register, options)
+            return HandlerDecorator(self._register, self._options | options)
 
         handler: Handler[Any, Any] = Handler(functions[0], **self._options, **options)
         self._register(handler)
@@ -171,5 +171,5 @@ class WorkflowDecorator:
     ) -> "WorkflowDecorator": ...
     def __call__(self, *functions: Any, **options: Any) -> Any:
         if not functions:
-            return WorkflowDecorator(self._register, options)
+            return WorkflowDecorator(self._register, self._options | options)
         return HandlerDecorator(self._register, {**self._options, **options, "is_workflow": True})(*functions)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 
 from lib.processes import wait_until
-from perdure import App, AsyncClient, Context, Failure, InvalidRequest, Pipeline, Stage, Worker
+from perdure import App, AsyncClient, Context, Failure, InvalidRequest, Pipeline, Retry, Stage, Worker
 from tests.support.cluster import stage_when
 
 
@@ -310,3 +310,14 @@ async def test_a_worker_in_a_service_uses_its_loop_and_drains_on_exit(cluster):
 
     assert run.result(0) == "drained"
     assert "in-service" not in [worker.id for worker in cluster.client.workers()]
+
+
+@pytest.mark.parametrize("kind", ["handler", "workflow"])
+def test_a_decorator_that_is_given_more_options_keeps_its_earlier_ones(timed, kind):
+    retried = getattr(timed.app, kind)(name="earlier", retry=Retry(max_retries=2))
+
+    @retried(name="later")
+    async def fail():
+        raise Failure("It never works.")
+
+    assert timed.client.start(fail).wait(60).stages["later"].retry_count == 2
