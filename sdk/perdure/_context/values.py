@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from perdure._payloads.blob import json_default
 from perdure._payloads.codec import PLAIN, Codec, Packed, new_hint_tracker, pack_entry, revealed
 from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import InvalidRequest
@@ -12,6 +13,8 @@ from perdure.v1.worker_service_pb2 import ContextPatch, Task
 
 if TYPE_CHECKING:
     from perdure._payloads.hint_tracking import HintTracker
+
+_to_json = json.JSONEncoder(default=json_default).encode
 
 
 class Values(MutableMapping[str, Any]):
@@ -151,7 +154,7 @@ class Values(MutableMapping[str, Any]):
         if not isinstance(self._decoded[key], dict | list):
             return False
         try:
-            return json.dumps(self._decoded[key]) != json.dumps(json.loads(self._original(key)))
+            return _to_json(self._decoded[key]) != _to_json(PLAIN.decode(self._original(key), key))
         except (TypeError, ValueError, RecursionError):
             return True
 

@@ -1,7 +1,9 @@
 """`Blob`: bytes that are too many for a payload, which a payload refers to by their digest."""
 
+import dataclasses
 import io
 import os
+from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
@@ -151,6 +153,13 @@ def reference_to(blob: Blob) -> dict[str, Any]:
     return {blob_format.KEY: blob.digest, "size": blob.size}
 
 
+def json_default(value: object) -> dict[str, Any]:
+    """The `default` that lets `json.dumps` write a decoded payload, in which each reference has become a `Blob`."""
+    if not isinstance(value, Blob):
+        raise TypeError(f"{type(value).__name__!r} objects have no JSON form")
+    return reference_to(value)
+
+
 def without_uploads(reason: str) -> BlobServer:
     """Return a value for `current_server` under which a blob that has yet to be uploaded can't be encoded."""
 
@@ -173,14 +182,28 @@ def with_blobs(value: Any) -> Any:
         return from_reference(value)
     if type(value) is tuple:
         return tuple(map(with_blobs, value))
-
-    is_record = hasattr(value, "__pydantic_fields__") or hasattr(value, "__dataclass_fields__")
-    if isinstance(value, list):
-        value[:] = map(with_blobs, value)
-    elif isinstance(value, dict) or (is_record and hasattr(value, "__dict__")):
-        members = vars(value) if is_record else value
-        members.update({key: with_blobs(each) for key, each in members.items()})
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(with_blobs, value))
+    if isinstance(value, list | deque | dict):
+        # Items are assigned one by one, because a `Counter`'s `update` would add to its counts.
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if (new := with_blobs(item)) is not item:
+                value[key] = new
+    elif hasattr(type(value), "__pydantic_fields__") or hasattr(type(value), "__dataclass_fields__"):
+        _put_blobs_in_record(value)
     return value
+
+
+def _put_blobs_in_record(record: Any) -> None:
+    if dataclasses.is_dataclass(record):
+        names = [field.name for field in dataclasses.fields(record)]
+    else:
+        names = list(type(record).__pydantic_fields__)
+        with_blobs(record.__pydantic_extra__)
+    for name in names:
+        item = getattr(record, name, None)
+        if (new := with_blobs(item)) is not item:
+            object.__setattr__(record, name, new)
 
 
 def _validate(value: Any) -> Blob:

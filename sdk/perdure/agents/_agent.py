@@ -10,6 +10,7 @@ from pydantic_ai.agent import AbstractAgent
 from perdure._definitions.arguments import optional_seconds, whole_number
 from perdure._definitions.handler import Handler
 from perdure._definitions.options import Retry
+from perdure._payloads.blob import json_default
 from perdure._payloads.codec import PLAIN, Codec
 from perdure._shared import validation
 from perdure._shared.enums import ErrorCode
@@ -91,11 +92,9 @@ class DurableAgent(Handler[str, Output], Generic[Output]):
             if failure.code != ErrorCode.TIMEOUT:
                 raise
             return None
-        return (
-            payload
-            if payload is None or isinstance(payload, str)
-            else json.dumps(payload, ensure_ascii=False)
-        )
+        if payload is None or isinstance(payload, str):
+            return payload
+        return json.dumps(payload, ensure_ascii=False, default=json_default)
 
 
 def _limits(options: AgentOptions) -> Limits:

@@ -9,6 +9,7 @@ import json
 from collections import Counter
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from perdure._payloads.blob import json_default
 from perdure._payloads.codec import Codec
 from perdure._shared import limits, truncation
 from perdure._shared.enums import ErrorCode
@@ -86,9 +87,8 @@ class Conversation(Generic[Output]):
         """
         async with self._say_lock:
             answer = await self._work_on(prompt)
-        output: Output = self._answers.decode(
-            json.dumps(answer.value), "the agent's answer", answer.hints, rules=1
-        )
+        text = json.dumps(answer.value, default=json_default)
+        output: Output = self._answers.decode(text, "the agent's answer", answer.hints, rules=1)
         return output
 
     async def _work_on(self, prompt: str) -> Answer:

@@ -31,6 +31,7 @@ from pydantic_ai.toolsets import ExternalToolset
 from perdure._context.context import Context
 from perdure._definitions.arguments import optional_seconds
 from perdure._definitions.options import AwaitApproval
+from perdure._payloads.blob import json_default
 from perdure._payloads.codec import Codec
 from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import Failure
@@ -221,7 +222,8 @@ class AgentHandlers:
         return Outcome(parts=transcripts.dump_parts([*parts, *added]), failed=not has_succeeded)
 
     def _approval(self, request: ToolInput) -> AwaitApproval:
-        message = f"Call {request.tool} with {json.dumps(request.arguments, ensure_ascii=False)}"
+        arguments = json.dumps(request.arguments, ensure_ascii=False, default=json_default)
+        message = f"Call {request.tool} with {arguments}"
         if truncation.size_of(message) > limits.COMMENT_BYTES:
             message = (
                 f"Call {request.tool} with arguments that are too long to show here: read this stage's input"

@@ -6,7 +6,7 @@ import pytest
 from pydantic_ai import Agent
 
 from lib.processes import Worker, wait_until
-from perdure import App
+from perdure import App, Blob
 from perdure.testing import replay
 from tests.support.cluster import ROOT, execute
 from tests.support.provider import Call
@@ -117,3 +117,17 @@ def test_sigkill_at_every_stage_boundary_repeats_no_finished_call(own_cluster, p
 
     assert (run.result(), kills, len(view.stages) - 1) == ("done", 8, 8)
     assert (len(provider.requests), sorted(ledger.read_text().split())) == (3, ["guarded", "handled", "own"])
+
+
+def test_a_message_and_an_answer_may_contain_a_blob(timed, provider):
+    def write_report(text: str) -> Blob:
+        return Blob.of(text.encode())
+
+    chat = timed.app.agent(Agent(provider.model, name="chat", output_type=write_report), signal="message")
+    provider.script = [Call("final_result", {"text": text}) for text in ("draft", "final")]
+    run = timed.start(chat, "write")
+    run.signal("message", {"notes": (notes := Blob.of(b"notes"))})
+    run.signal("message", None)
+
+    assert run.result(60).read() == b"final"
+    assert json.loads(said(provider.requests[1])[-1]) == {"notes": {"$blob": notes.digest, "size": 5}}

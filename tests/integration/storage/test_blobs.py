@@ -5,18 +5,21 @@ import io
 import json
 import os
 import zipfile
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 from pydantic import BaseModel
 
+from lib.processes import wait_until
 from perdure import (
     App,
     AsyncClient,
     Blob,
     Context,
+    HistoryMismatch,
     InvalidRequest,
     NotFound,
     Pipeline,
@@ -25,7 +28,7 @@ from perdure import (
     embedded,
     workflow,
 )
-from perdure.testing import Environment
+from perdure.testing import Environment, replay
 from tests.support.blobs import MIB, content, digest_of, stored_blobs
 
 CONSTANT = Blob.of(b"made at import")
@@ -287,3 +290,68 @@ def test_a_blob_is_stored_once_however_many_runs_and_stages_get_it(with_blobs, s
     runs = [*with_blobs.client.start_many([pipeline] * 3), with_blobs.client.start(measure, Blob.of(data))]
     assert [run.result(60) for run in runs] == [len(data)] * 4
     assert len(stored_blobs(store)) == 1
+
+
+class Pair(NamedTuple):
+    first: Any
+
+
+@dataclass(slots=True)
+class Slotted:
+    first: Any
+
+
+class Assorted(BaseModel, extra="allow"):
+    words: Counter[str]
+    pair: Pair
+    slotted: Slotted
+    waiting: deque[Any]
+
+
+def test_a_blob_arrives_in_any_container_and_changes_nothing_beside_it():
+    own, blob, seen = App(), Blob.of(b"page"), []
+
+    @own.handler
+    def keep(value: Assorted) -> None:
+        seen.append(value)
+
+    sent = {"words": {"the": 2}, "pair": [blob], "slotted": {"first": blob}, "waiting": [blob], "more": blob}
+    with Environment(own) as env:
+        env.client.start(keep, sent).result(60)
+    assert seen == [Assorted(**sent)]
+
+
+def test_reading_a_list_of_blobs_in_the_context_does_not_write_it_back():
+    own, first, second = App(), Blob.of(b"first"), Blob.of(b"second")
+
+    @own.handler
+    def add_page(ctx: Context) -> None:
+        ctx.values["pages"].append(Blob.of(b"second"))
+
+    @own.handler
+    def count_pages(ctx: Context) -> int:
+        count = len(ctx.values["pages"])
+        ctx.spawn(Stage("add", add_page))
+        wait_until(lambda: env.client.get_run(ctx.run_id).view().values["pages"][1:])
+        return count
+
+    with Environment(own) as env:
+        view = env.client.start(count_pages, values={"pages": [first]}).wait(60)
+    assert [each["$blob"] for each in view.values["pages"]] == [first.digest, second.digest]
+
+
+def test_a_replay_that_gives_a_step_another_blob_is_a_mismatch():
+    own, chosen = App(), [0]
+    own.include(app)
+
+    @own.workflow
+    async def measure_one(blobs: list[Blob]) -> int:
+        return await measure(blobs[chosen[0]])
+
+    with Environment(own) as env:
+        run = env.client.start(measure_one, [Blob.of(b"one"), Blob.of(b"two")])
+        assert run.result(60) == 3
+        history = run.history()
+    chosen[0] = 1
+    with pytest.raises(HistoryMismatch, match=r"its input\.\$blob was"):
+        replay(own, history)

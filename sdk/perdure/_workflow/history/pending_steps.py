@@ -67,7 +67,7 @@ class PendingStep:
         """Parse an input through the present annotation, so that a new field with a default is no difference."""
         with suppress(InvalidRequest):
             text = self.input_codec.encode(self.input_codec.decode(text, "input", rules=1), "input")
-        return PLAIN.decode(text, "input")
+        return json.loads(text)
 
 
 def describe(kind: int, target: str) -> str:
