@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from perdure._context.values import Values, field_of
+from perdure._payloads.codec import PLAIN
 from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure.v1.worker_service_pb2 import Task
@@ -64,7 +65,7 @@ class WorkflowValues(Values):
             try:
                 self._accept(key, self._decoded[key])
             except InvalidRequest:
-                self._decoded[key] = json.loads(self._checked[key])
+                self._decoded[key] = PLAIN.decode(self._checked[key].decode(), field_of(key))
                 raise
 
     def rebase(self) -> list[str]:
@@ -86,6 +87,17 @@ class WorkflowValues(Values):
                     "value comes from outside, get it from a handler"
                 )
         self.checksums = dict(published)
+
+    def _changed_in_place(self, key: str) -> bool:
+        """Look at models, sets and other objects too, since the code keeps what it assigned in an earlier turn."""
+        value = self._decoded[key]
+        if isinstance(value, dict | list) or key not in self._mutable or key not in self._rebased:
+            return super()._changed_in_place(key)
+        try:
+            return PLAIN.encode(value, field_of(key)) != self._rebased[key]
+        except InvalidRequest:
+            # `check` reports this error, and undoes the change.
+            return False
 
     def _note_use(self, key: str, value: Any) -> None:
         if value is None or isinstance(value, str | int | float):

@@ -385,3 +385,22 @@ def test_a_step_reads_the_outputs_of_earlier_steps_that_the_code_had_seen(cluste
         return [read, await gather_notes()]
 
     assert cluster.start(keep_notes).result(60) == [{"note": 1, "note#3": 3}, {}]
+
+
+def test_an_object_in_the_values_that_is_changed_in_a_later_turn_is_stored_again(timed):
+    @dataclass
+    class Cart:
+        items: list[int]
+
+    @timed.app.workflow
+    async def main():
+        workflow.values.update(cart=Cart([]), seen=set())
+        await asyncio.sleep(1)
+        workflow.values["cart"].items.append(1)
+        workflow.values["seen"].add(2)
+        await workflow.wait_for_signal("go")
+
+    run = timed.start(main)
+    timed.advance(1)
+    assert run.view().values == {"cart": {"items": [1]}, "seen": [2]}
+    replay(timed.app, run.history())
