@@ -421,3 +421,13 @@ def test_mistakes_in_a_definition_are_explained(tmp_path):
 def test_importing_perdure_does_not_import_sqlalchemy():
     program = "import sys, perdure; sys.exit('sqlalchemy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_a_later_attempt_keeps_an_approvals_timeout_of_zero(cluster, shop, lose_reports):
+    lose_reports(cluster.app)
+
+    @cluster.app.transaction(shop.engine, retry=Retry(max_retries=1, interval=0.01))
+    def record(db: Connection) -> AwaitApproval:
+        return AwaitApproval(timeout=0)
+
+    assert error_of(cluster.start(record)).code == "TIMEOUT"

@@ -37,5 +37,6 @@ def restore(data: bytes, codec: Codec, context: Context) -> Any:
 
     if success.HasField("await_approval"):
         approval = success.await_approval
-        return AwaitApproval(approval.message, timeout=approval.timeout_seconds or None)
+        timeout = approval.timeout_seconds if approval.HasField("timeout_seconds") else None
+        return AwaitApproval(approval.message, timeout=timeout)
     return codec.decode(success.output_json, "the stored output", success.output_hints)
