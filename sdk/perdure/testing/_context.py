@@ -11,7 +11,7 @@ from perdure._context.context import Context
 from perdure._context.outbox import Outbox
 from perdure._definitions.arguments import Duration, optional_seconds
 from perdure._definitions.stage import Stage, flatten
-from perdure._payloads.codec import PLAIN, Packed, pack_entry
+from perdure._payloads.codec import PLAIN, Packed, pack_entry, revealed
 from perdure._shared import limits
 from perdure._shared.enums import CancelReason
 from perdure.v1.web_service_pb2 import SignUrlRequest
@@ -68,7 +68,8 @@ def make_context(
     timeout: Duration | None = None,
 ) -> RecordingContext:
     """Return a `ctx` to pass to `handler.fn`. Payloads go through JSON, as they do in a real run."""
-    plain, secret = _packed(values, "values"), _packed(secrets, "secrets")
+    plain = _packed(values, "values")
+    secret = _packed({key: revealed(value) for key, value in (secrets or {}).items()}, "secrets")
     task = Task(
         run_id=run_id,
         stage=stage,

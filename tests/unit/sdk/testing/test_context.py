@@ -2,6 +2,7 @@ import asyncio
 from datetime import date
 
 import pytest
+from pydantic import SecretStr
 
 from perdure import App, Context, Stage
 from perdure.testing import make_context
@@ -43,3 +44,7 @@ def test_its_token_can_be_fired():
     ctx.cancel()
     with pytest.raises(asyncio.CancelledError):
         plan.fn(1, ctx)
+
+
+def test_it_takes_a_pydantic_secret_as_a_start_does():
+    assert make_context(secrets={"token": SecretStr("t")}).values["token"] == "t"
