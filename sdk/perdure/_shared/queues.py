@@ -1,4 +1,6 @@
-"""The rules for the names of queues, which the SDK and the server share."""
+"""The rules for queues, which the SDK and the server share."""
+
+from collections.abc import Collection
 
 from perdure._shared import truncation, validation
 from perdure._shared.errors import InvalidRequest
@@ -8,6 +10,11 @@ EVERY_QUEUE = "*"
 OWN_PREFIX = "worker:"
 NAME_BYTES = 100
 PER_WORKER = 100
+
+
+def is_served(queue: str, listed: Collection[str]) -> bool:
+    """Return whether a worker that lists these queues takes the stages of `queue`. Empty means no queue."""
+    return not queue or queue in listed or (EVERY_QUEUE in listed and not queue.startswith(OWN_PREFIX))
 
 
 def check(name: str) -> None:

@@ -21,6 +21,7 @@ from perdure._shared.auto_reset_event import AutoResetEvent
 from perdure._shared.endpoints import Addresses, Endpoints, Tls
 from perdure._shared.enums import CancelReason
 from perdure._shared.errors import InvalidRequest
+from perdure._shared.queues import is_served
 from perdure._util.worker_log import log
 from perdure._worker.attempt import Attempt, released
 from perdure._worker.handlers.runner import HandlerRunner
@@ -156,7 +157,8 @@ class Worker:
             {
                 name: each
                 for name, each in served.items()
-                if self._queues.takes(each.offer.queue) and not isinstance(each.handler, TransactionHandler)
+                if is_served(each.offer.queue, self._queues.listed)
+                and not isinstance(each.handler, TransactionHandler)
             },
             self._turns,
             self._slots,

@@ -25,7 +25,3 @@ class WorkerQueues:
         short_id = worker_id.encode()[:_ID_BYTES].decode(errors="ignore")
         self.own = f"{queues.OWN_PREFIX}{short_id}/{os.urandom(6).hex()}"
         self.listed = [*chosen, self.own]
-
-    def takes(self, queue: str) -> bool:
-        """Return whether the worker takes the stages of a handler that has this default queue, which may be empty."""
-        return not queue or queue in self.listed or queues.EVERY_QUEUE in self.listed

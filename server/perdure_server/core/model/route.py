@@ -72,10 +72,10 @@ class Abilities(NamedTuple):
     tags: Sequence[str] = ()
 
     def serves(self, route: Route) -> bool:
-        handler = route.handler
+        handler, queue = route.handler, route.queue
         return (
             handler in self.origins
-            and (self._lists(route) if route.queue else handler not in self.missing_queues)
+            and (queues.is_served(queue, self.queues) if queue else handler not in self.missing_queues)
             and (not route.version or self.has_version(handler, route.version))
             and (route.origin in ("", self.origins[handler]) or route.caller in self.workflow_tags)
             and not any(tag in route.misfits for tag in self.tags)
@@ -83,8 +83,3 @@ class Abilities(NamedTuple):
 
     def has_version(self, handler: str, version: int) -> bool:
         return version in self.versions.get(handler, (1,))
-
-    def _lists(self, route: Route) -> bool:
-        return route.queue in self.queues or (
-            queues.EVERY_QUEUE in self.queues and not route.is_to_one_worker
-        )

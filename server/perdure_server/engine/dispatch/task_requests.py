@@ -106,7 +106,7 @@ def _abilities(request: wire.LeaseRequest, by_version: Sequence[wire.HandlerOffe
         missing_queues={
             each.name: each.queue
             for each in {each.name: each for each in by_version}.values()
-            if each.queue and each.queue not in listed and queues.EVERY_QUEUE not in listed
+            if not queues.is_served(each.queue, listed)
         },
         versions=versions,
         workflow_tags=[routes.tag_of(name) for name in versions],
