@@ -3,7 +3,7 @@
 JSON can't say everything, such as which member of a union a value is, or its time zone. Such facts travel beside
 the JSON as hints. A value that still would not arrive unchanged is refused, with the path of the part at fault.
 
-Other packages use only `codec`. `packing` joins the parts:
+Other packages convert values only through `codec`, and `blob` has the public `Blob`. `packing` joins the parts:
 
 - `encode/` describes a value as `shapes`, whose text is the hints, and writes its JSON. If the value might not
   arrive unchanged, the sender first reads its own payload back and compares the two (`comparing`).

@@ -117,6 +117,16 @@ def new_hint_tracker() -> "HintTracker":
     return tracker
 
 
+def quick_json(value: Any) -> bytes | None:
+    """Return the value's JSON without any of the codec's checks, or None if the value has no JSON form."""
+    from pydantic_core import to_json
+
+    try:
+        return to_json(value)
+    except ValueError:
+        return None
+
+
 def without_shortened_values(text: str) -> str:
     """Remove the shortened values that pydantic quotes in its errors, since a shortened secret can't be masked."""
     return QUOTED_VALUE.sub(lambda found: "input_type=" if "..." in found[0] else found[0], text)

@@ -130,9 +130,7 @@ class Comparison:
             return _clock_and_zone(sent) == _clock_and_zone(got)
         if isinstance(sent, _NUMBERS) and isinstance(got, _NUMBERS):
             return bool(sent == got) or str(sent) == str(got)
-        if type(sent) is type(got):
-            return _is_equal(sent, got)
-        if sent is None or got is None or self._strict:
+        if type(sent) is type(got) or sent is None or got is None or self._strict:
             return _is_equal(sent, got)
         # The annotation has parsed a plain value, such as a string for a date, or it asks for another type.
         return (

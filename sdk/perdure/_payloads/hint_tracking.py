@@ -34,10 +34,7 @@ class HintTracker:
             table = shapes.from_hints(hints)
         except PayloadError:
             return
-        shape = table[-1]
-        if shape.kind == shapes.EXACT:
-            (shape,) = shapes.from_runs(shape.items, 1, table)
-        self._note(value, json.loads(text), shape, table)
+        self._note(value, json.loads(text), shapes.root_of(table), table)
 
     def hints_for(self, value: Any, hints: str) -> str:
         """Add to the hints of a value the shapes that its parts had when they were read."""
@@ -63,8 +60,8 @@ class HintTracker:
 class _Merger:
     """Merges the shapes from several tables into one new table. The indexes that it returns are in the new table."""
 
-    def __init__(self, tracker: dict[int, _TrackedPart]) -> None:
-        self._parts = tracker
+    def __init__(self, parts: dict[int, _TrackedPart]) -> None:
+        self._parts = parts
         self._indexes = {JSON: 0}
 
     def table(self) -> Table:

@@ -66,11 +66,9 @@ def _pack_by(
         # Even empty hints tell a reader of `Decimal | str`, for example, that a string was sent as a string.
         return text, shapes.PLAIN_HINTS if annotation is None and ('"' in text or "[" in text) else ""
 
-    round_trip = RoundTrip(value, text, description, annotation, writer, is_input=is_input)
-    table = round_trip.run()
-    return text, shapes.to_hints(table) if len(table) > 1 or (
-        annotation and annotation.root.has_unions
-    ) else ""
+    table = RoundTrip(value, text, description, annotation, writer, is_input=is_input).run()
+    needs_hints = len(table) > 1 or (annotation and annotation.root.has_unions)
+    return text, shapes.to_hints(table) if needs_hints else ""
 
 
 def _writers(value: Any, annotation: Annotation | None, is_input: bool) -> tuple[Annotation | None, ...]:

@@ -165,6 +165,18 @@ def adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
     return pydantic.TypeAdapter(annotation)
 
 
+def marked_exact(table: Table) -> Table:
+    """Return the table with a last shape which says that the value already has the annotation's type."""
+    return (*table, Shape(EXACT, items=((len(table) - 1, 1),)))
+
+
+def root_of(table: Table) -> Shape:
+    """Return the shape of the whole value, whether or not the table is marked as exact."""
+    if (shape := table[-1]).kind == EXACT:
+        (shape,) = from_runs(shape.items, 1, table)
+    return shape
+
+
 def to_runs(indexes: list[int]) -> Runs:
     return tuple((index, len(list(run))) for index, run in groupby(indexes)) if any(indexes) else ()
 

@@ -76,9 +76,8 @@ class UnknownFields:
         if not has_added:
             return text, hints
 
-        table = shapes.from_hints(self._tracker.hints_for(whole, ""))
-        last = shapes.Shape(shapes.EXACT, items=((len(table) - 1, 1),))
-        return json.dumps(whole, ensure_ascii=False, separators=(",", ":")), shapes.to_hints((*table, last))
+        table = shapes.marked_exact(shapes.from_hints(self._tracker.hints_for(whole, "")))
+        return json.dumps(whole, ensure_ascii=False, separators=(",", ":")), shapes.to_hints(table)
 
     def _rearranged(self, value: Any, stored: Any, read: Any) -> set[Keys]:
         """Return the paths of the collections whose records, as read, differ from those stored in the same places."""

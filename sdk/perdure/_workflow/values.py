@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from perdure._context.values import Values, field_of
-from perdure._payloads.codec import PLAIN
+from perdure._payloads.codec import PLAIN, quick_json
 from perdure._shared import limits, truncation, validation
 from perdure._shared.errors import HistoryMismatch, InvalidRequest
 from perdure.v1.worker_service_pb2 import Task
@@ -138,13 +138,3 @@ class WorkflowValues(Values):
 
 def _size_of_hints(key: str, hints: str) -> int:
     return truncation.size_of(key) + len(hints) + _ENTRY_OVERHEAD if hints else 0
-
-
-def quick_json(value: Any) -> bytes | None:
-    """Return the value's JSON without any of the codec's checks, or None if the value has no JSON form."""
-    from pydantic_core import to_json
-
-    try:
-        return to_json(value)
-    except ValueError:
-        return None

@@ -73,7 +73,7 @@ class Restoration:
     def restore(self, value: Any, text: str, annotation: Annotation) -> Any:
         shape, sent = self._table[-1], Sent.FOR_CONVERSION if self._table is NO_HINTS else Sent.AS_GIVEN
         if shape.kind == shapes.EXACT:
-            (shape,), sent = self._shapes(shape.items, 1), Sent.EXACTLY
+            shape, sent = shapes.root_of(self._table), Sent.EXACTLY
         return self._restore(value, json.loads(text), annotation.root, shape, sent)
 
     def _shapes(self, runs: shapes.Runs, count: int) -> list[Shape]:
@@ -230,10 +230,8 @@ class Restoration:
         by_name, by_key = self._shapes_of_fields(shape, data)
         for name, field in node.fields.items():
             key = next((key for key in field.keys if key in data), None) if isinstance(data, dict) else None
-            part, part_shape = (
-                (ABSENT if key is None else data[key]),
-                by_name.get(name) or by_key.get(key, JSON),
-            )
+            part = ABSENT if key is None else data[key]
+            part_shape = by_name.get(name) or by_key.get(key, JSON)
             if node.is_root_model:
                 part, part_shape = data, by_name.get(name, JSON) if shape.kind == "record" else shape
             elif key is None and not (field.is_required and is_instance):

@@ -33,12 +33,8 @@ class RoundTrip:
         *,
         is_input: bool,
     ) -> None:
-        self._value, self._text, self._description, self._possible_loss = (
-            value,
-            text,
-            description,
-            description.possible_loss,
-        )
+        self._value, self._text, self._description = value, text, description
+        self._possible_loss = description.possible_loss
         self._annotation, self._writer, self._is_input = annotation, writer, is_input
         self._kept: dict[str, set[str]] = {}
         self._lost: dict[str, set[str]] = {}
@@ -69,7 +65,7 @@ class RoundTrip:
     def _table(self, description: Description) -> shapes.Table:
         table = description.table(self._kept, self._lost)
         if not self._is_input and self._annotation is not None and self._annotation.root.has_unions:
-            return (*table, shapes.Shape(shapes.EXACT, items=((len(table) - 1, 1),)))
+            return shapes.marked_exact(table)
         return table
 
     def _needs_round_trip(self, annotation: Annotation) -> bool:

@@ -9,9 +9,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from perdure._payloads.codec import Codec, Packed
+from perdure._payloads.codec import Codec, Packed, quick_json
 from perdure._shared.errors import InvalidRequest
-from perdure._workflow.values import quick_json
 
 
 def filled(codec: Codec, payload: Packed, value: Any) -> Packed | None:
