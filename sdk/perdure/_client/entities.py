@@ -16,7 +16,7 @@ from perdure._client.drivers import (
 from perdure._client.request_ids import request_id
 from perdure._client.run import AsyncRun, BaseRun, Run
 from perdure._definitions.arguments import Duration
-from perdure._definitions.entity import EntityAddress, EntityCall
+from perdure._definitions.entity_address import EntityAddress, EntityCall
 from perdure._payloads.codec import Packed
 from perdure._util.tracing import start_span
 from perdure.v1 import entity_service_pb2 as wire

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar, overload
 
 from perdure._definitions.arguments import Duration, seconds
-from perdure._definitions.entity import EntityAddress, EntityCall
+from perdure._definitions.entity_address import EntityAddress, EntityCall
 from perdure._payloads.codec import PLAIN, Codec, Packed, codec_for
 from perdure._shared import run_requests, validation
 from perdure._shared.enums import SignalResult
