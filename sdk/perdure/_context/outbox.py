@@ -15,10 +15,11 @@ Outgoing = wire.Renewal | wire.AppendStagesRequest | wire.Result
 Item = TypeVar("Item")
 
 _HEARTBEAT_DATA_BYTES = limits.BATCH_BYTES // 2
+# The most that `take_whole` returns in one message: its size, and its number of secrets and log lines.
 _WHOLE_BYTES, _WHOLE_ITEMS = limits.BATCH_BYTES // 4, 200
 _SPAWNS_BYTES = 24 * limits.MIB
-# A handler that emits is made to wait while this much is unsent. Each chunk counts as `_CHUNK_OVERHEAD` more than it
-# is.
+# A handler that emits is made to wait while this much is unsent. A chunk's weight, which counts towards this, is the
+# size of its JSON and its stream's name, plus `_CHUNK_OVERHEAD`.
 _UNSENT_CHUNKS_BYTES, _CHUNK_OVERHEAD = 4 * limits.MIB, 128
 _CANCEL_CHECK_SECONDS = 0.1
 # The largest size of a result, which leaves room in the request for its heartbeat data.
@@ -184,13 +185,13 @@ class Outbox:
     def take(self) -> Outgoing | None:
         """Remove and return the next message, if any. The server must answer it before `take` is called again."""
         with self._lock:
-            notes = self._take_heartbeat_data()
+            notes = self._take_secrets_and_logs()
             if self._secrets or self._logs:
                 return wire.Renewal(lease_token=self.lease_token, notes=notes)
 
             stages = self._take_spawns()
             if self._chunks or self._progress:
-                notes = self._take_work(notes or wire.Notes())
+                notes = self._take_chunks_and_progress(notes or wire.Notes())
 
             if stages:
                 return wire.AppendStagesRequest(lease_token=self.lease_token, stages=stages, notes=notes)
@@ -206,7 +207,10 @@ class Outbox:
             return result
 
     def take_whole(self) -> wire.Result | None:
-        """Remove and return the result, with all that goes before it, if the outbox is closed and all that is small."""
+        """Remove and return the result, with the unsent secrets, log lines and progress added to it.
+
+        Return None if the outbox is still open, has spawns or chunks, or has too much for one small message.
+        """
         with self._lock:
             result = self._result
             if result is None or not self._closed or self._spawns or self._chunks:
@@ -244,7 +248,7 @@ class Outbox:
         """Drop `notify`, which refers back to the attempt, so that no reference cycle keeps its payloads alive."""
         self._notify = lambda: None
 
-    def _take_work(self, notes: wire.Notes) -> wire.Notes:
+    def _take_chunks_and_progress(self, notes: wire.Notes) -> wire.Notes:
         """Move into the notes the next chunks, and the progress if all that must go before it has gone."""
         most = self._progress.chunks_before - self._taken if self._progress else len(self._chunks)
         notes.chunks_before, room = self._taken, _HEARTBEAT_DATA_BYTES
@@ -261,11 +265,8 @@ class Outbox:
             self._progress_has_waited = True
         elif self._progress and not self._spawns:
             notes.progress_json = self._progress.json
-            self._progress, self._later_progress, self._progress_has_waited = (
-                self._later_progress,
-                None,
-                False,
-            )
+            self._progress, self._later_progress = self._later_progress, None
+            self._progress_has_waited = False
         return notes
 
     def _take_spawns(self) -> list[pipeline_pb2.Stage]:
@@ -288,7 +289,7 @@ class Outbox:
             named.update(name.string_value for stage in call for name in stage.depends_on.values)
         return stages
 
-    def _take_heartbeat_data(self) -> wire.Notes | None:
+    def _take_secrets_and_logs(self) -> wire.Notes | None:
         if not self._secrets and not self._logs:
             return None
 

@@ -14,6 +14,7 @@ from perdure._payloads.codec import PLAIN, Codec, without_shortened_values
 from perdure._shared import limits, truncation, validation
 from perdure._shared.enums import ErrorCode
 from perdure._shared.errors import Failure, InvalidRequest, TooLarge, Unavailable, UnfitInput, type_name
+from perdure._worker.attempt import released
 from perdure.v1 import worker_service_pb2 as wire
 
 _FRAMES = 30
@@ -70,7 +71,7 @@ def failure(error: BaseException, context: Context) -> wire.Result:
     if isinstance(error, DescribedError):
         return error.result
     if isinstance(error, HandBack):
-        return wire.Result(released=wire.Released())
+        return released()
     if not isinstance(_main_error(error), Failure):
         return wire.Result(failure=describe(error))
 

@@ -13,9 +13,10 @@ from perdure._database.handler import TransactionHandler
 from perdure._database.outbox_table import OutboxTable
 from perdure._rpc.transport import Connection
 from perdure._util.worker_log import log
+from perdure._worker.database.owner import Owner
 from perdure._worker.database.queries import Queries
 from perdure._worker.database.relay import Relay
-from perdure._worker.database.sweeper import Owner, Sweeper
+from perdure._worker.database.sweeper import Sweeper
 from perdure._worker.thread_pool import ThreadPool
 
 _RETRY_SECONDS = 0.5
@@ -85,7 +86,7 @@ class DatabaseJobs:
                 if time.monotonic() > quiet_until and not self._is_draining() and _is_worth_a_warning(error):
                     quiet_until = time.monotonic() + _WARNING_INTERVAL_SECONDS
                     log.warning(
-                        "cannot %s, and will keep trying: %s", job.task, getattr(error, "orig", error)
+                        "cannot %s, and will keep trying: %s", job.description, getattr(error, "orig", error)
                     )
 
             with suppress(TimeoutError):

@@ -14,8 +14,8 @@ from perdure._shared import limits
 from perdure._shared.errors import Conflict, InvalidRequest
 from perdure._shared.status_codes import details_of, status_of
 from perdure._util.worker_log import log
+from perdure._worker.database.owner import Owner
 from perdure._worker.database.queries import Queries
-from perdure._worker.database.sweeper import Owner
 from perdure.v1.transaction_service_pb2 import OutboxRequest, RelayOutboxRequest
 
 _CALL_SECONDS = 30
@@ -28,7 +28,7 @@ Batch = dict[int, OutboxRequest]
 
 class Relay:
     def __init__(self, table: OutboxTable, queries: Queries, connection: Connection, owner: Owner) -> None:
-        self.task = f"relay the outbox {table.name!r} in {table.database}"
+        self.description = f"relay the outbox {table.name!r} in {table.database}"
         self._table = table
         self._queries = queries
         self._connection = connection

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from perdure._rpc.transport import Connection
 from perdure._shared.endpoints import Endpoints
 from perdure._shared.errors import PerdureError
+from perdure._util.interpreter import python_executable
 from perdure._util.worker_log import log
 from perdure._worker.attempt import Attempt
 from perdure._worker.leases.renewer import apply_lease_states
@@ -86,12 +87,7 @@ class BackupRenewer:
             self._stop()
 
     def _start(self) -> None:
-        if getattr(sys, "frozen", False) or not os.path.basename(sys.executable).startswith(
-            ("python", "pypy")
-        ):
-            raise OSError(f"{sys.executable!r} is not a Python interpreter")
-
-        command = [sys.executable, "-c", _PROGRAM, str(os.getpid()), *sys.path]
+        command = [python_executable(), "-c", _PROGRAM, str(os.getpid()), *sys.path]
         nowhere = subprocess.DEVNULL
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)
         self._send(self._endpoints)

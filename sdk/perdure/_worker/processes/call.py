@@ -16,7 +16,7 @@ from perdure.v1.worker_service_pb2 import Result
 
 # Once the token has fired, the handler has this long to clean up before its process is killed.
 _GRACE_SECONDS = 0.5
-# The public attributes of a `Context` of which the child has its own.
+# These public attributes of a `Context` are not sent to the child, which makes its own.
 _OWN_ATTRIBUTES = ("cancellation", "state", "log")
 
 

@@ -70,7 +70,7 @@ class Channel:
         self._sending = threading.Lock()
 
     def send(self, message: object) -> None:
-        """Send a message. If the other process has gone, nothing happens here, and `receive` tells."""
+        """Send a message. If the other process has gone, this does nothing, and `receive` returns None."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         with self._sending, suppress(OSError):
             self._socket.sendall(_LENGTH.pack(len(data)) + data)

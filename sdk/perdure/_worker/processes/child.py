@@ -32,7 +32,7 @@ from perdure._worker.handlers.thread_bridge import ThreadBridge
 from perdure._worker.processes.channel import Answer, Call, Cancel, Channel, Ended, Loaded
 from perdure._worker.processes.plan import LoadedPlan
 from perdure._worker.processes.references import Unreachable
-from perdure._worker.processes.relay import Relay
+from perdure._worker.processes.worker_proxy import WorkerProxy
 from perdure._worker.served_app import ServedHandler
 from perdure._worker.thread_pool import ThreadPool
 from perdure.v1.worker_service_pb2 import Task
@@ -40,7 +40,7 @@ from perdure.v1.worker_service_pb2 import Task
 
 class _Job(NamedTuple):
     call: Call
-    relay: Relay
+    worker: WorkerProxy
     token: CancellationToken
 
 
@@ -80,35 +80,33 @@ async def _serve(plan: LoadedPlan, channel: Channel) -> None:
         ).start()
         channel.send(Loaded())
         while job := await jobs.get():
-            job.relay.end(await loop.create_task(_run(job, served, threads)))
+            job.worker.end(await loop.create_task(_run(job, served, threads)))
             del job
 
 
 def _listen(channel: Channel, loop: asyncio.AbstractEventLoop, jobs: asyncio.Queue[_Job | None]) -> None:
-    relay, token = Relay(channel), CancellationToken()
+    worker, token = WorkerProxy(channel), CancellationToken()
     while (message := channel.receive()) is not None:
         if isinstance(message, Call):
             left = message.seconds_left
-            relay, token = (
-                Relay(channel),
-                CancellationToken(None if left is None else time.monotonic() + left),
-            )
-            loop.call_soon_threadsafe(jobs.put_nowait, _Job(message, relay, token))
+            worker = WorkerProxy(channel)
+            token = CancellationToken(None if left is None else time.monotonic() + left)
+            loop.call_soon_threadsafe(jobs.put_nowait, _Job(message, worker, token))
         elif isinstance(message, Cancel):
             token._fire(CancelReason(message.reason))
         elif isinstance(message, Answer):
-            relay.answers.put(message)
+            worker.answers.put(message)
     loop.call_soon_threadsafe(jobs.put_nowait, None)
 
 
 async def _run(job: _Job, handlers: Mapping[str, ServedHandler], threads: ThreadPool) -> Ended:
-    call, relay, token = job
+    call, worker, token = job
     task, loop = Task.FromString(call.task), asyncio.get_running_loop()
     served = handlers[task.handler]
     source = None if call.context_source is None else Task.FromString(call.context_source)
-    context = Context(task, relay, token, served.state, relay.read_outputs, relay.sign_url, source)
+    context = Context(task, worker, token, served.state, worker.read_outputs, worker.sign_url, source)
     vars(context).update(call.attributes, _owner=call.marker_owner)
-    serve_blobs(BlobTransfers(relay.call), task.run_id, token)
+    serve_blobs(BlobTransfers(worker.call), task.run_id, token)
     bridge = ThreadBridge(Attempt(task, lambda _: None), threads, loop)
     if this_task := asyncio.current_task():
         token._listen(partial(loop.call_soon_threadsafe, this_task.cancel))

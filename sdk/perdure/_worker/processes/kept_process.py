@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from perdure._util.interpreter import python_executable
+
 _KEEPER = str(Path(__file__).with_name("keeper_program.py"))
 
 
@@ -22,10 +24,7 @@ class KeptProcess:
     """
 
     def __init__(self, module: str, argv: Sequence[str]) -> None:
-        if getattr(sys, "frozen", False) or not Path(sys.executable).name.lower().startswith(
-            ("python", "pypy")
-        ):
-            raise OSError(f"{sys.executable!r} is not a Python interpreter")
+        python = python_executable()
 
         self.socket, far_end = socket.socketpair()
         self._lifeline, keepers_end = socket.socketpair()
@@ -42,9 +41,9 @@ class KeptProcess:
                 f"from {module} import main; main(link)"
             )
             options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-            keeper = [sys.executable, "-I", "-S", _KEEPER, str(os.getpid()), *map(str, descriptors)]
+            keeper = [python, "-I", "-S", _KEEPER, str(os.getpid()), *map(str, descriptors)]
             self._keeper = subprocess.Popen(
-                [*keeper, sys.executable, *(each for each in options if each != "-i"), "-c", program, *argv],
+                [*keeper, python, *(each for each in options if each != "-i"), "-c", program, *argv],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 start_new_session=True,

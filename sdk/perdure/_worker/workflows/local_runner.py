@@ -1,7 +1,7 @@
 """Runs the local steps of a worker's turns, and reports each one in time. See `local_turn.py`.
 
-A local step goes round three threads. Its handler runs as any handler does. A turn's thread then feeds the output to
-the workflow's code, and queues the report. The thread that receives the answer begins the next step.
+A local step passes through three threads. Its handler runs as any handler does. A turn's thread then feeds the output
+to the workflow's code, and queues the report. The thread that receives the answer begins the next step.
 
 A step that takes long, or has a secret, progress or stages to send, is *promoted*: it is reported while it is still
 running, and becomes an ordinary attempt with a lease of its own. The server can then show it and stop it.

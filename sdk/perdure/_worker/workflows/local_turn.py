@@ -21,6 +21,7 @@ _SHORTEST_TIMEOUT_SECONDS = 1
 _MOST_OPEN_STEPS = 32
 _TIMEOUTS = ("timeout_seconds", "progress_timeout_seconds")
 _DEFAULTS = (*_TIMEOUTS, "retry")
+# The only fields of a turn's result that does nothing but ask for steps.
 _ASKING_FIELDS = {"consumed", "steps", "published", "unmatched_names"}
 _FIELDS = Stage.DESCRIPTOR.fields_by_name
 _BASIC_FIELDS = {_FIELDS[name] for name in ("name", "handler", "input_json", "input_hints", "origin")}
@@ -219,7 +220,7 @@ class LocalTurn:
         handler = self._handlers.get(name := stage.handler)
         if handler is None or name in self._limited or new.HasField("start_run"):
             return False
-        # A name with a suffix of its own could be the one that a later step is told.
+        # A name that already has a suffix, such as "charge#2", could clash with the name derived for a later step.
         if "#" in stage.name or (handler.needs_naming and self._suffixes is None):
             return False
         if len(open_steps) > 1 and (

@@ -25,7 +25,7 @@ from perdure._worker.workflows.turns import Turns
 from perdure.v1 import worker_service_pb2 as wire
 
 _LONGEST_QUEUE_SECONDS = 0.1
-# A new job counts on a thread that took its present job less than this long ago.
+# A new job gets no thread of its own if some thread began a job less than this long ago, and so will soon be free.
 _LONGEST_JOB_SECONDS = 0.01
 _NO_UPLOADS = without_uploads(
     "a workflow cannot upload a Blob, because its code is replayed; do that in an @app.handler"
@@ -48,7 +48,7 @@ class TurnRunner:
         self._threads = threads
         self._on_stopped = on_stopped
         self._run_locally = run_locally
-        # Each job runs workflow code, and is queued with the time at which it was.
+        # The jobs that run workflow code, each with the time at which it was queued.
         self._queue: deque[tuple[Callable[[], None], float]] = deque()
         # When a thread last took a job, if it will come back for more.
         self._served_at = -inf
@@ -83,7 +83,7 @@ class TurnRunner:
                 job, _ = self._queue.popleft()
             except IndexError:
                 self._served_at = -inf
-                # A job that was queued just now has counted on this thread.
+                # A job that was queued just now may have been left for this thread, so look again before leaving.
                 if not self._queue:
                     return
             else:

@@ -42,7 +42,7 @@ class _Cached:
 
     instance: WorkflowInstance
     # The server's id for the history that the instance has read. A rerun or continue-as-new changes the id.
-    name: str
+    history_id: str
     # The number of the attempt that was its last turn, or None if the server may accept only a part of that turn.
     attempt: int | None = None
     receipt: Receipt | None = None
@@ -54,7 +54,7 @@ class _Cached:
         missed.
         """
         accepted = self.attempt == turn.last_turn or (self.receipt is not None and self.receipt.is_valid)
-        return bool(self.name == turn.execution and accepted)
+        return bool(self.history_id == turn.execution and accepted)
 
 
 class Turns:
@@ -92,24 +92,21 @@ class Turns:
 
     def instance_of(self, attempt: Attempt) -> WorkflowInstance | None:
         """Return the instance that this turn has left in the cache, if any."""
-        cached = self._cache.get((attempt.task.run_id, attempt.task.stage))
-        return cached.instance if cached is not None and cached.receipt is attempt.receipt else None
+        cached = self._left_by(attempt)
+        return None if cached is None else cached.instance
 
     def note_partial_report(self, attempt: Attempt) -> None:
         """Record that the server is sent only a part of what the turn's instance has done."""
         with self._lock:
-            cached = self._cache.get((attempt.task.run_id, attempt.task.stage))
-            if cached is not None and cached.receipt is attempt.receipt:
+            if (cached := self._left_by(attempt)) is not None:
                 cached.attempt = None
 
     def feed(self, attempt: Attempt, record: HistoryRecord) -> wire.Result | None:
         """Feed one more entry to the turn's instance, and return the result. Return None if it has been evicted."""
-        key = (attempt.task.run_id, attempt.task.stage)
         with self._lock:
-            cached = self._cache.get(key)
-            if cached is None or cached.receipt is not attempt.receipt:
+            if (cached := self._left_by(attempt)) is None:
                 return None
-            del self._cache[key]
+            del self._cache[attempt.task.run_id, attempt.task.stage]
         cached.attempt = None
         return self._run(cached, attempt, lambda: cached.instance.read(record))
 
@@ -183,6 +180,11 @@ class Turns:
     def close(self) -> None:
         self._capacity = 0
         self._evict()
+
+    def _left_by(self, attempt: Attempt) -> _Cached | None:
+        """Return the cache's entry for the attempt's workflow, unless another turn has put that entry there."""
+        cached = self._cache.get((attempt.task.run_id, attempt.task.stage))
+        return cached if cached is not None and cached.receipt is attempt.receipt else None
 
     def _find(self, handler: Handler[Any, Any], task: wire.Task) -> _Cached:
         with self._lock:

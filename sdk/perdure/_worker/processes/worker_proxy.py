@@ -16,7 +16,7 @@ from perdure.v1.web_service_pb2 import SignUrlRequest
 from perdure.v1.worker_service_pb2 import ReadTaskResponse
 
 
-class Relay(Outbox):
+class WorkerProxy(Outbox):
     """Stands in for one attempt's outbox. Each item is written to the socket at once, so a crash loses none."""
 
     def __init__(self, channel: Channel) -> None:
