@@ -177,13 +177,10 @@ class BaseClient(Connected):
 
     def _current_run(self, work: Pipeline | HandlerOrName | type, key: str) -> CallSequence[Any]:
         validation.check_name(key, "key")
-        name = (
-            work.name
-            if isinstance(work, Pipeline)
-            else name_of(work)
-            if isinstance(work, type)
-            else handler_name(work)
-        )
+        if isinstance(work, Pipeline):
+            name = work.name
+        else:
+            name = name_of(work) if isinstance(work, type) else handler_name(work)
         reply = yield Call("GetCurrentRun", wire.GetCurrentRunRequest(name=name, key=key))
         return self._run_type(self, reply.run_id, result_codec=_result_codec(work)) if reply.run_id else None
 

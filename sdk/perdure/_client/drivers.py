@@ -94,7 +94,7 @@ class Connected:
 
 
 class SubClient(Connected):
-    """A group of a client's calls, such as `client.schedules`."""
+    """Shares a client's connection. It is a handle, such as a `Run`, or a group of calls, such as `client.keys`."""
 
     def __init__(self, client: Connected) -> None:
         self._connection, self._timeout = client._connection, client._timeout

@@ -15,6 +15,7 @@ from perdure._client.drivers import (
     CallSequence,
     Connected,
     Pause,
+    SubClient,
     operation,
     pages,
 )
@@ -58,7 +59,7 @@ class _LastView(NamedTuple):
     read_seconds: float
 
 
-class BaseRun(Connected):
+class BaseRun(SubClient):
     """What `Run` and `AsyncRun` share."""
 
     def __init__(
@@ -69,9 +70,9 @@ class BaseRun(Connected):
         existed: bool = True,
         result_codec: Callable[[], Codec] = lambda: PLAIN,
     ) -> None:
+        super().__init__(client)
         self.id = id
         self.existed = existed
-        self._connection, self._timeout = client._connection, client._timeout
         self._result_codec = result_codec
 
     def __repr__(self) -> str:
@@ -125,13 +126,13 @@ class BaseRun(Connected):
         Secrets are replaced by placeholders. `unmasked` leaves them in, for workflows that compute with a secret.
         Never commit an unmasked history.
         """
-        run = (yield Call("GetRun", wire.GetRunRequest(run_id=self.id, page_token=_PAGE_WITHOUT_STAGES))).run
+        run = yield from self._summary()
         request = wire.GetHistoryRequest(run_id=self.id, unmasked=unmasked)
         pieces: dict[int, list[bytes]] = {}
         for piece in (yield from pages("GetHistory", request, "pieces")):
             pieces.setdefault(piece.position, []).append(piece.data)
 
-        tick = views.run_summary(run).scheduled_for
+        tick = run.scheduled_for
         histories = (wire.WorkflowHistory.FromString(b"".join(data)) for data in pieces.values())
         return {
             "run_id": self.id,
@@ -344,8 +345,7 @@ class BaseRun(Connected):
         """Return whether the run has ended. For a status that this release does not know, ask the server."""
         if status.is_known:
             return status.is_terminal
-        request = wire.GetRunRequest(run_id=self.id, page_token=_PAGE_WITHOUT_STAGES)
-        run = views.run_summary((yield Call("GetRun", request)).run)
+        run = yield from self._summary()
         # If the status has changed meanwhile, the caller's reply is out of date, and the caller must ask again.
         return run.status == status and run.is_terminal
 
@@ -354,12 +354,15 @@ class BaseRun(Connected):
 
         Return "" if the run gives no reason, or if the server does not answer at once.
         """
-        request = wire.GetRunRequest(run_id=self.id, page_token=_PAGE_WITHOUT_STAGES)
         try:
-            reason = (yield Call("GetRun", request, REPLY_SECONDS)).run.waiting_on
+            reason = (yield from self._summary(REPLY_SECONDS)).waiting_on
         except PerdureError:
             return ""
         return f": {reason}" if reason else ""
+
+    def _summary(self, seconds: float | None = None) -> CallSequence[views.RunSummary]:
+        request = wire.GetRunRequest(run_id=self.id, page_token=_PAGE_WITHOUT_STAGES)
+        return views.run_summary((yield Call("GetRun", request, seconds)).run)
 
     def _view(self) -> CallSequence[views.RunView]:
         first_page = yield Call("GetRun", wire.GetRunRequest(run_id=self.id))

@@ -79,7 +79,7 @@ class Database:
         else:
             is_autocommit = _is_autocommit(connection)
             if self._may_create and not self.has_tables:
-                self._ensure_tables_aside()
+                self._ensure_tables_separately()
 
         if is_autocommit:
             level = "SERIALIZABLE" if self._is_sqlite else "READ COMMITTED"
@@ -107,15 +107,18 @@ class Database:
             connection.execute(no_change)
         return bool(getattr(connection.connection.driver_connection, "in_transaction", True))
 
-    def _ensure_tables_aside(self) -> None:
-        """Use another connection, since DDL may commit or abort a transaction, and another pool, which is not full."""
-        aside = sa.Engine(self.engine.pool.recreate(), self.engine.dialect, self.engine.url)
-        aside.update_execution_options(**self.engine.get_execution_options())
+    def _ensure_tables_separately(self) -> None:
+        """Create the tables on a connection from a new pool.
+
+        DDL may commit or abort the application's transaction, and the application's pool may be full.
+        """
+        separate = sa.Engine(self.engine.pool.recreate(), self.engine.dialect, self.engine.url)
+        separate.update_execution_options(**self.engine.get_execution_options())
         try:
-            with aside.connect() as connection:
+            with separate.connect() as connection:
                 self.ensure_tables(connection)
         finally:
-            aside.pool.dispose()
+            separate.pool.dispose()
 
     def _create(self, connection: sa.Connection) -> None:
         for table in self._tables:

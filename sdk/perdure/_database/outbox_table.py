@@ -17,7 +17,7 @@ from perdure.v1.run_service_pb2 import StartRunsResponse
 from perdure.v1.transaction_service_pb2 import OutboxRequest
 
 CLAIM_SECONDS = 5
-# A relay says this often that it is there, and counts as gone after three times as long.
+# A relay renews its row in `relays` this often. A row that is three times as old is deleted.
 ANNOUNCE_SECONDS = 5
 _ROWS_PER_CLAIM = 200
 _BYTES_PER_CLAIM = 8 * limits.MIB
@@ -90,7 +90,7 @@ class OutboxTable:
             if rows and self._owner_count(connection) > 1:
                 return None
 
-        # A claim that ends later than the latest was made by a worker whose clock is wrong.
+        # A claim that ends after `latest` was made by a worker whose clock is wrong, so it is ignored.
         now = time.time()
         latest = now + 2 * CLAIM_SECONDS
         if not rows or any(now < row.claimed_until <= latest for row in rows):

@@ -1,11 +1,9 @@
 """Finds the parameter through which a transaction handler takes its connection or session."""
 
 import inspect
-import typing
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from perdure._util import callables
@@ -45,9 +43,8 @@ def _is_from_sqlalchemy(kind: type) -> bool:
 
 
 def _resolve(annotation: Any, fn: Callable[..., Any]) -> Any:
-    holder = SimpleNamespace(__annotations__={"it": annotation})
     with suppress(NameError, TypeError, AttributeError, SyntaxError):
-        return typing.get_type_hints(holder, getattr(callables.innermost(fn), "__globals__", {}))["it"]
+        return callables.resolve_annotation(annotation, fn, include_extras=False)
 
     # The class may have been imported only under TYPE_CHECKING.
     name = str(annotation).strip("'\"").rpartition(".")[2]

@@ -51,6 +51,12 @@ def whole_number(number: int, field: str) -> int:
     return number
 
 
+def at_least_one(number: int, field: str) -> int:
+    if whole_number(number, field) < 1:
+        raise InvalidRequest(f"{field} must be at least 1, not {number}")
+    return number
+
+
 def flag(value: object, field: str) -> bool:
     """Refuse a text, such as one from an environment variable, since even "false" would count as true."""
     if value not in (True, False, None):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Generic, Literal, TypeVar, Unpack
 
 from perdure._definitions import process_option
-from perdure._definitions.arguments import flag, names, whole_number
+from perdure._definitions.arguments import at_least_one, flag, names
 from perdure._definitions.origin import Origin
 from perdure._definitions.signature import Signature
 from perdure._definitions.stage_options import (
@@ -100,8 +100,8 @@ class Handler(Generic[Input, Output]):
             )
             validation.check_attempt_options(self._offer)
             self._retired_patches = frozenset(names(retired_patches, "retired_patches"))
-            if slots is not None and whole_number(slots, "slots") < 1:
-                raise InvalidRequest(f"slots must be at least 1, not {slots}")
+            if slots is not None:
+                at_least_one(slots, "slots")
         except InvalidRequest as error:
             raise InvalidRequest(f"handler {self.name!r}: {error}") from None
 
@@ -151,8 +151,7 @@ class Handler(Generic[Input, Output]):
 
 
 def _check_workflow_options(version: int, on_error: str, is_workflow: bool) -> None:
-    if whole_number(version, "version") < 1:
-        raise InvalidRequest(f"version must be at least 1, not {version}")
+    at_least_one(version, "version")
     if on_error not in ("fail", "stall"):
         raise InvalidRequest(f"on_error must be 'fail' or 'stall', not {on_error!r}")
     if not is_workflow and (version, on_error) != (1, "fail"):

@@ -1,4 +1,4 @@
-"""The classes that are values of stage options, `Retry` and `Poll`, and `AwaitApproval`, which a handler returns."""
+"""`Retry`, `Poll` and `Debounce`, which are the values of options, and `AwaitApproval`, which a handler returns."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -22,7 +22,7 @@ class Origin:
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._given, self._fn = fn, callables.innermost(fn)
-        # Whether a worker in this process serves the function. If none does, it may only stand for another service's.
+        # Whether a worker in this process serves the function. If not, it may be a stub for another service's handler.
         self.is_served = False
 
     @cached_property

@@ -5,7 +5,7 @@ import typing
 from collections.abc import Callable
 from functools import cached_property, reduce
 from operator import or_
-from types import SimpleNamespace, UnionType
+from types import UnionType
 from typing import Any
 
 from typing_extensions import TypedDict
@@ -124,11 +124,8 @@ class Signature:
         if annotation is _EMPTY:
             return Codec()
 
-        # Only this one annotation is resolved, so users may import `Context` under TYPE_CHECKING.
-        holder = SimpleNamespace(__annotations__={"payload": annotation})
-        module_names = getattr(callables.innermost(self._fn), "__globals__", {})
         try:
-            resolved = typing.get_type_hints(holder, module_names, include_extras=True)["payload"]
+            resolved = callables.resolve_annotation(annotation, self._fn, include_extras=True)
             return Codec(_payload_type(resolved))
         except (NameError, TypeError) as error:
             reason = str(error).partition(". ")[0]

@@ -10,6 +10,7 @@ from perdure._definitions.handler import Handler
 from perdure._definitions.options import Debounce, debounce_message
 from perdure._definitions.pipeline import Pipeline, as_pipeline, pipeline_message
 from perdure._definitions.stage import HandlerOrName
+from perdure._definitions.stage_options import refuse_unknown
 from perdure._payloads.codec import PLAIN, Codec, codec_for
 from perdure._shared import validation
 from perdure._shared.errors import InvalidRequest
@@ -55,8 +56,7 @@ class StartOptions(OptionsWithoutDebounce, total=False):
 
 def start_message(work: Pipeline | HandlerOrName, input: Any, options: StartOptions) -> pipeline_pb2.Pipeline:
     """Return the pipeline to send for a start, with all its options except `idempotency_key`."""
-    if unknown := options.keys() - StartOptions.__optional_keys__:
-        raise TypeError(f"start() got an unexpected keyword argument {min(unknown)!r}")
+    refuse_unknown(options, StartOptions, "start")
     if (idempotency_key := options.get("idempotency_key")) is not None:
         validation.check_name(idempotency_key, "idempotency_key")
 

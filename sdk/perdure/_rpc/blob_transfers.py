@@ -15,8 +15,8 @@ from perdure.v1 import blob_service_pb2 as wire
 # A server refuses a connection that has more parts than these in flight.
 _WRITES_AT_ONCE, _READS_AT_ONCE = 3, 8
 _FINISH_WAIT_SECONDS = 10
-# How long to try a call that only tidies up. What it would have ended expires by itself.
-_TIDYING_SECONDS = 2
+# How long to try to cancel an upload or release a hold. If the call fails, the upload or hold expires by itself.
+_CLEAN_UP_SECONDS = 2
 _TRIES = 3
 
 
@@ -65,11 +65,11 @@ class BlobTransfers:
             except BaseException as error:
                 # An upload is not found if another of the same blob has replaced it, or if a restore has lost it.
                 if not (isinstance(error, NotFound) and tries_left):
-                    self._tidy("CancelBlob", wire.CancelBlobRequest(upload_id=upload_id))
+                    self._clean_up("CancelBlob", wire.CancelBlobRequest(upload_id=upload_id))
                     raise
 
     def release(self, holder: str) -> None:
-        self._tidy("ReleaseBlobs", wire.ReleaseBlobsRequest(holder=holder))
+        self._clean_up("ReleaseBlobs", wire.ReleaseBlobsRequest(holder=holder))
 
     def _write_parts(
         self, content: Content, upload_id: str, seconds: float, raise_if_cancelled: Callable[[], None]
@@ -83,12 +83,12 @@ class BlobTransfers:
                 self._call("WriteBlobPart", part, seconds)
 
         if (count := blob_format.part_count(content.size)) == 1:
-            return write(0)
+            write(0)
+            return
         with ThreadPoolExecutor(_WRITES_AT_ONCE, thread_name_prefix="perdure-blob") as threads:
             # After an error, `map` cancels the parts that have not begun.
             list(threads.map(write, range(count)))
-        return None
 
-    def _tidy(self, method: str, request: Message) -> None:
+    def _clean_up(self, method: str, request: Message) -> None:
         with suppress(PerdureError):
-            self._call(method, request, _TIDYING_SECONDS)
+            self._call(method, request, _CLEAN_UP_SECONDS)

@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, get_type_hints
 
 
 def layers_of(fn: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
@@ -37,6 +38,13 @@ def is_async(fn: Callable[..., Any]) -> bool:
 def bound_keywords(fn: Callable[..., Any]) -> set[str]:
     """Return the names of the parameters that a `partial` has already given by keyword."""
     return {name for layer in layers_of(fn) if isinstance(layer, partial) for name in layer.keywords}
+
+
+def resolve_annotation(annotation: Any, fn: Callable[..., Any], *, include_extras: bool) -> Any:
+    """Evaluate one of a function's annotations. The others may name what is imported only under TYPE_CHECKING."""
+    holder = SimpleNamespace(__annotations__={"it": annotation})
+    module_names = getattr(innermost(fn), "__globals__", {})
+    return get_type_hints(holder, module_names, include_extras=include_extras)["it"]
 
 
 def needs_an_instance(fn: object) -> bool:

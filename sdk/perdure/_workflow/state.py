@@ -110,7 +110,7 @@ class WorkflowState:
         # The instance is being discarded, so nothing that its code still does is recorded.
         self.is_evicted = False
 
-        # A recorded step has another place than the code gives it now, so a new step's place may be taken.
+        # The code now gives some recorded step a different place, so a new step's place may already be in use.
         self.has_moved_steps = False
 
         self._values_checked_at = 0

@@ -3,11 +3,11 @@
 import json
 from decimal import Decimal
 from math import inf
-from typing import Any, Generic, TypeVar, Unpack, cast
+from typing import Any, Generic, TypeVar, Unpack
 
 from pydantic_ai.agent import AbstractAgent
 
-from perdure._definitions.arguments import optional_seconds, whole_number
+from perdure._definitions.arguments import at_least_one, optional_seconds
 from perdure._definitions.handler import Handler
 from perdure._definitions.options import Retry
 from perdure._payloads.blob import json_default
@@ -98,14 +98,10 @@ class DurableAgent(Handler[str, Output], Generic[Output]):
 
 
 def _limits(options: AgentOptions) -> Limits:
-    turns, tokens, failures = (
-        options.get("max_turns", 50),
-        options.get("max_tokens"),
-        options.get("max_failures", 5),
-    )
-    for name, limit in (("turns", turns), ("tokens", tokens), ("failures", failures)):
-        if (limit is not None or name != "tokens") and whole_number(cast(int, limit), f"max_{name}") < 1:
-            raise InvalidRequest(f"max_{name} must be at least 1, not {limit}")
+    turns = at_least_one(options.get("max_turns", 50), "max_turns")
+    if (tokens := options.get("max_tokens")) is not None:
+        at_least_one(tokens, "max_tokens")
+    failures = at_least_one(options.get("max_failures", 5), "max_failures")
 
     cost, prices = options.get("max_cost"), options.get("prices")
     if cost is not None and not (_is_amount(cost) and cost > 0):

@@ -73,17 +73,17 @@ class AgentHandlers:
             validation.check_name(self._stream, "stream")
         self._streaming = _streaming.StreamingPolicy(agent)
 
-    async def ask_model(self, news: ModelInput, ctx: Context) -> ModelOutput:
+    async def ask_model(self, model_input: ModelInput, ctx: Context) -> ModelOutput:
         """Make one model call.
 
         The response is not processed here, so that little can fail once it has been paid for.
         """
-        messages, prompt, turns = await transcripts.read(ctx, news.conversation)
-        if news.prompt is not None:
-            prompt, turns = news.prompt, 0
+        messages, prompt, turns = await transcripts.read(ctx, model_input.conversation)
+        if model_input.prompt is not None:
+            prompt, turns = model_input.prompt, 0
         if messages:
-            prompt_parts = [] if news.prompt is None else [UserPromptPart(news.prompt)]
-            messages.append(ModelRequest([*transcripts.load_parts(news.parts), *prompt_parts]))
+            prompt_parts = [] if model_input.prompt is None else [UserPromptPart(model_input.prompt)]
+            messages.append(ModelRequest([*transcripts.load_parts(model_input.parts), *prompt_parts]))
 
         emitter = None if self._stream is None else _streaming.Emitter(ctx, self._stream)
         with as_failures(self._agent):
@@ -92,8 +92,8 @@ class AgentHandlers:
             )
 
         # One of the agent's hooks may have rejected the response, and asked the model to try again.
-        sent_back = Agent.is_model_request_node(following) and following.request.parts
-        calls = [] if sent_back else [self._toolbox.call(part, known) for part in response.tool_calls]
+        retry_parts = Agent.is_model_request_node(following) and following.request.parts
+        calls = [] if retry_parts else [self._toolbox.call(part, known) for part in response.tool_calls]
         if response.finish_reason == "length":
             if any(call.problem for call in calls):
                 message = "the response was cut off in a tool call; raise the model's max_tokens"
@@ -110,11 +110,11 @@ class AgentHandlers:
         return ModelOutput(
             usage=usage,
             calls=calls,
-            outcome=Outcome(parts=transcripts.dump_parts(sent_back), failed=True) if sent_back else None,
+            outcome=Outcome(parts=transcripts.dump_parts(retry_parts), failed=True) if retry_parts else None,
             stops_at_answer=getattr(self._agent, "end_strategy", None) == "early",
-            prompt=news.prompt,
+            prompt=model_input.prompt,
             messages=transcripts.dump([request, response]),
-            conversation=news.conversation,
+            conversation=model_input.conversation,
         )
 
     async def _streamed(

@@ -298,11 +298,13 @@ def _is_layout_known() -> bool:
     needed = [*_CALLS_SELF.values(), *(name for name, _ in _APPLIES_OPERATOR.values()), *_HELPERS.split()]
     if not all(hasattr(ctypes.pythonapi, name) for name in needed):
         return False
-    if BuiltinFunctionType.__basicsize__ != object.__basicsize__ + _FUNCTION_POINTERS * ctypes.sizeof(
-        c_void_p
-    ):
+    expected_size = object.__basicsize__ + _FUNCTION_POINTERS * ctypes.sizeof(c_void_p)
+    if BuiltinFunctionType.__basicsize__ != expected_size:
         return False
-    return _FunctionFields.from_address(id(len) + object.__basicsize__).owner == id(len.__self__) and all(  # type: ignore[attr-defined]
+    fields = _FunctionFields.from_address(id(len) + object.__basicsize__)
+    if fields.owner != id(len.__self__):  # type: ignore[attr-defined]
+        return False
+    return all(
         _flags_of(cls).value == cls.__flags__ and list(map(type, gc.get_referents(vars(cls)))) == [dict]
         for cls in (partial, _BoundOnce)
     )

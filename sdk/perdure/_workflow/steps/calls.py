@@ -70,7 +70,7 @@ class StepFactory:
         """Make the step for `handler(input)`. The stage's definition is checked once, and cached on the handler."""
         if handler._step is None:
             message = handler_stage(handler.name, None, **handler._step_options)._message
-            # A queue that the code gives says where the step is to run, whichever function is there.
+            # If the code names a queue, any function there may run the step, so the step asks for no origin.
             if handler._origin.is_served and not message.queue:
                 message.origin = handler._origin.digest
             message.queue = message.queue or handler._offer.queue
