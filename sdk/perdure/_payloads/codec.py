@@ -104,7 +104,16 @@ class Codec:
 
 
 PLAIN = Codec()
-codec_for = lru_cache(maxsize=256)(Codec)
+
+
+def codec_for(annotation: Any) -> Codec:
+    """Return a cached codec. `int | float` equals `float | int` but may read differently, so the text is a key too."""
+    return _cached_codec(annotation, "" if isinstance(annotation, type) else repr(annotation))
+
+
+@lru_cache(maxsize=256)
+def _cached_codec(annotation: Any, _text: str) -> Codec:
+    return Codec(annotation)
 
 
 def pack_entry(value: Any, field: str, tracker: "HintTracker | None" = None) -> Packed:

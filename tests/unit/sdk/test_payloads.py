@@ -287,6 +287,11 @@ def test_twins_of_one_name_are_told_apart_by_their_modules():
     assert type(by_name(old | new, new(id=1))) is new
 
 
+def test_the_order_of_a_union_counts_whichever_order_was_used_before():
+    ctx = make_context(values={"count": "1"})
+    assert [type(ctx.get("count", each)) for each in (float | int, int | float)] == [float, int]
+
+
 def test_get_gives_no_wrong_member_of_a_union():
     ctx = make_context(values={"decision": {"by": "x"}, "amount": "1.5", "day": "soon"})
     with pytest.raises(InvalidRequest, match=r"values\['decision'\]: it fits both Approved and Declined"):
