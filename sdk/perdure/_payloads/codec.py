@@ -69,7 +69,7 @@ class Codec:
         return _packing().read(text, self._annotation, field, None if rules == 1 and not hints else hints)
 
     def convert(self, entry: Packed, field: str) -> Any:
-        """Read a context value by an annotation other than `Any`. Return None if the value does not fit."""
+        """Read a context value by an annotation other than `Any`. A stored None need not fit the annotation."""
         return _packing().convert(*entry, self._annotation, field)
 
     def unmatched(self, payload: Packed, value: Any) -> "Iterable[Unmatched]":
@@ -113,7 +113,16 @@ class Codec:
 
 
 PLAIN = Codec()
-codec_for = lru_cache(maxsize=256)(Codec)
+
+
+def codec_for(annotation: Any) -> Codec:
+    """Return a cached codec. `int | float` equals `float | int` but may read differently, so the text is a key too."""
+    return _cached_codec(annotation, "" if isinstance(annotation, type) else repr(annotation))
+
+
+@lru_cache(maxsize=256)
+def _cached_codec(annotation: Any, _text: str) -> Codec:
+    return Codec(annotation)
 
 
 def pack_entry(value: Any, field: str, tracker: "HintTracker | None" = None) -> Packed:
@@ -124,6 +133,16 @@ def pack_entry(value: Any, field: str, tracker: "HintTracker | None" = None) -> 
 def new_hint_tracker() -> "HintTracker":
     tracker: HintTracker = _packing().HintTracker()
     return tracker
+
+
+def quick_json(value: Any) -> bytes | None:
+    """Return the value's JSON without any of the codec's checks, or None if the value has no JSON form."""
+    from pydantic_core import to_json
+
+    try:
+        return to_json(value)
+    except ValueError:
+        return None
 
 
 def without_shortened_values(text: str) -> str:

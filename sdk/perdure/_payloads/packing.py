@@ -66,11 +66,9 @@ def _pack_by(
         # Even empty hints tell a reader of `Decimal | str`, for example, that a string was sent as a string.
         return text, shapes.PLAIN_HINTS if annotation is None and ('"' in text or "[" in text) else ""
 
-    round_trip = RoundTrip(value, text, description, annotation, writer, is_input=is_input)
-    table = round_trip.run()
-    return text, shapes.to_hints(table) if len(table) > 1 or (
-        annotation and annotation.root.has_unions
-    ) else ""
+    table = RoundTrip(value, text, description, annotation, writer, is_input=is_input).run()
+    needs_hints = len(table) > 1 or (annotation and annotation.root.has_unions)
+    return text, shapes.to_hints(table) if needs_hints else ""
 
 
 def _writers(value: Any, annotation: Annotation | None, is_input: bool) -> tuple[Annotation | None, ...]:
@@ -114,11 +112,13 @@ def pack_entry(value: Any, field: str, tracker: HintTracker | None) -> tuple[str
 
 
 def convert(text: str, hints: str, annotation: Annotation, field: str) -> Any:
-    """Read a context value. Return None if it does not fit the annotation."""
+    """Read a context value. A stored None that does not fit the annotation is returned, as if it were absent."""
     try:
         converted = _validated(text, annotation, field)
     except InvalidRequest:
-        return None
+        if text.strip() == "null":
+            return None
+        raise
 
     try:
         table = shapes.from_hints(hints)
