@@ -119,10 +119,10 @@ class Context:
     @overload
     def get(self, key: str, type: Any = Any) -> Any: ...
     def get(self, key: str, type: Any = Any) -> Any:
-        """Return a context value, converted to `type`. Return None if it is absent or is None.
+        """Return a context value, converted to `type`. Return None if it is absent or can't be converted.
 
-        As with an input, the result equals the value that was written. If the value does not fit `type`, or the
-        conversion would change it, this raises `InvalidRequest`.
+        As with an input, the result equals the value that was written. If the conversion would change the value,
+        this raises `InvalidRequest`.
         """
         return self.values.get(key) if type is Any else self._context_values().convert(key, codec_for(type))
 

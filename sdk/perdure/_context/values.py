@@ -70,11 +70,14 @@ class Values(MutableMapping[str, Any]):
         return repr({key: "[REDACTED]" if key in self._secret_keys else self[key] for key in self})
 
     def convert(self, key: str, codec: Codec) -> Any:
-        """Return the value as `codec` reads it, or None if it is absent. Raise `InvalidRequest` if it can't be read."""
+        """Return the value as `codec` reads it, or None if it is absent or does not fit."""
         if key not in self._keys:
             return None
         if key in self._decoded and self._is_changed(key):
-            entry = self._pack(key, self._decoded[key])
+            try:
+                entry = self._pack(key, self._decoded[key])
+            except InvalidRequest:
+                return None
         else:
             entry = Packed(self._original(key), self._task.values_hints.get(key, ""))
         return codec.convert(entry, field_of(key))

@@ -69,7 +69,7 @@ class Codec:
         return _packing().read(text, self._annotation, field, None if rules == 1 and not hints else hints)
 
     def convert(self, entry: Packed, field: str) -> Any:
-        """Read a context value by an annotation other than `Any`. A stored None need not fit the annotation."""
+        """Read a context value by an annotation other than `Any`. Return None if the value does not fit."""
         return _packing().convert(*entry, self._annotation, field)
 
     def unmatched(self, payload: Packed, value: Any) -> "Iterable[Unmatched]":

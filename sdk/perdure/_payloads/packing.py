@@ -112,13 +112,11 @@ def pack_entry(value: Any, field: str, tracker: HintTracker | None) -> tuple[str
 
 
 def convert(text: str, hints: str, annotation: Annotation, field: str) -> Any:
-    """Read a context value. A stored None that does not fit the annotation is returned, as if it were absent."""
+    """Read a context value. Return None if it does not fit the annotation."""
     try:
         converted = _validated(text, annotation, field)
     except InvalidRequest:
-        if text.strip() == "null":
-            return None
-        raise
+        return None
 
     try:
         table = shapes.from_hints(hints)

@@ -90,25 +90,14 @@ def test_only_a_final_raised_failure_applies_its_patch_and_a_retry_starts_clean(
     assert view.values == ({"by": len(seen)} if applies else {})
 
 
-def test_get_converts_a_value_and_gives_none_for_an_absent_one(cluster):
+def test_get_converts_or_gives_none(cluster):
     @cluster.handler
     def read(ctx: Context):
         converted = [ctx.get("day", date).year, ctx.get("ids", list[int]), ctx.get("n")]
-        return [*converted, ctx.get("absent", str), ctx.get("null", int)]
+        return [*converted, ctx.get("absent", str), ctx.get("day", int), ctx.get("n", str)]
 
-    run = cluster.start(read, values={"day": "2030-01-02", "ids": ["1", 2], "n": 5, "null": None})
-    assert run.result(10) == [2030, [1, 2], 5, None, None]
-
-
-@pytest.mark.parametrize(("value", "annotation"), [("2030-01-02", int), ("1,000", int), (5, str)])
-def test_get_fails_the_stage_if_the_value_does_not_fit(cluster, value, annotation):
-    @cluster.handler
-    def read(ctx: Context):
-        return ctx.get("limit", annotation)
-
-    error = cluster.start(read, values={"limit": value}).wait(10).error
-    assert error.code == ErrorCode.VALIDATION_ERROR
-    assert error.message.startswith("values['limit']: Input should be a valid")
+    run = cluster.start(read, values={"day": "2030-01-02", "ids": ["1", 2], "n": 5})
+    assert run.result(10) == [2030, [1, 2], 5, None, None, None]
 
 
 def test_get_gives_what_a_client_a_handler_or_a_workflow_wrote(cluster):
