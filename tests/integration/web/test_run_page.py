@@ -10,7 +10,9 @@ from typing import Literal
 
 import pytest
 
-from perdure import Failure, Pipeline, Stage, workflow
+from lib.processes import wait_until
+from perdure import Failure, Pipeline, Stage, Worker, workflow
+from perdure._util.background import in_background
 from tests.support.cluster import stage_when
 from tests.support.web import get, post
 
@@ -190,3 +192,60 @@ def test_a_signals_form_shows_the_shape_that_the_wait_expects(cluster, wait):
 
     post(cluster.server, f"/runs/{run.id}/signal?stage=1", name="payment", payload=example)
     assert run.wait(30).status == "COMPLETED"
+
+
+def test_an_error_that_came_through_a_child_is_shown_with_the_step_that_raised_it(cluster):
+    @cluster.handler(retry=None)
+    def step():
+        raise Failure("no")
+
+    @cluster.app.workflow
+    async def child():
+        await step()
+
+    @cluster.app.workflow
+    async def flow():
+        await child()
+
+    run = cluster.start(flow)
+    run.wait(60)
+    assert re.findall(r"(\w+) Failed HANDLER_FAILED", lead(cluster, run)) == ["flow", "step"]
+
+
+def test_a_rejected_run_says_who_rejected_it(cluster):
+    @cluster.app.workflow
+    async def flow():
+        await workflow.approval("ok")
+
+    for run in (cluster.start(flow), cluster.start(Pipeline("p").approval("ok"))):
+        stage_when(run, "ok", "WAITING_FOR_APPROVAL")
+        run.reject("ok", by="ann", reason="too dear")
+        run.wait(60)
+        assert "Outcome Stage 'ok' was rejected by ann" in lead(cluster, run)
+
+
+def test_the_worker_to_start_is_named_with_the_version_that_the_run_needs(cluster):
+    @cluster.app.workflow(version=3)
+    async def renew():
+        await workflow.wait_for_signal("go")
+
+    with in_background("worker", Worker(cluster.app, cluster.address, drain_seconds=0)):
+        run = cluster.client.start(renew)
+        stage_when(run, "go", "WAITING_FOR_SIGNAL")
+    run.signal("go")
+    wait_until(lambda: "Start a worker" in lead(cluster, run))
+    assert "Start a worker that has version 3 of renew ," in lead(cluster, run)
+
+
+def test_an_action_that_comes_too_late_says_what_happened_and_is_not_offered_again(cluster):
+    run = cluster.start(Pipeline("p").approval("ok"))
+    run.approve("ok", by="ann")
+    run.wait(60)
+
+    for action, words in {
+        "reject?stage=0": "It was approved by ann",
+        "cancel": "has ended as completed, so there is nothing to cancel",
+        "signal": "has ended as completed, so there is nothing to signal",
+    }.items():
+        page = post(cluster.server, f"/runs/{run.id}/{action}", name="go", note="no")
+        assert (page.status, words in page.text, 'method="post"' in page.html) == (409, True, False)

@@ -16,6 +16,7 @@ from perdure._shared.enums import RunStatus, StageStatus
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.outline_service_pb2 import SuggestedAction
+from perdure_server.core.model.route import Route
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.payloads import Payload
@@ -84,6 +85,7 @@ class RunPage:
     counts: dict[StageStatus, int]
     run_actions: list[SuggestedAction]
     blockers: list[BlockerView]
+    unserved: Sequence[Route]
     model_calls: dict[int, agent_usage.ModelCall]
     graph: list[graph_groups.Column]
     # The number of stages that come before the window that the graph shows.
@@ -133,6 +135,7 @@ def read_run_page(reader: ViewReader, stage_filter: StageFilter) -> RunPage:
         counts=counts,
         run_actions=blocking.run_actions,
         blockers=_blocker_views(reader, run, blocking.stages, masker),
+        unserved=blocking.unserved,
         model_calls=agent_usage.model_calls(reader, run),
         graph=graph,
         graph_offset=graph_offset,

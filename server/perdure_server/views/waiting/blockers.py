@@ -33,6 +33,8 @@ class Blockers(NamedTuple):
     run_actions: list[SuggestedAction]
     # The most urgent stage comes first.
     stages: list[Blocker]
+    # The first few routes that the run needs and that no worker serves.
+    unserved: Sequence[Route]
 
     @property
     def all_actions(self) -> list[SuggestedAction]:
@@ -58,6 +60,7 @@ def find(reader: ViewReader, run: Run, counts: Counts) -> Blockers:
     return Blockers(
         list(actions.for_run(reader, run, unserved, needs_restart=cancelled is not None)),
         [Blocker(position, actions_at[position]) for position in conditions],
+        unserved,
     )
 
 
@@ -109,5 +112,5 @@ def _cause_of_failure(reader: ViewReader, run: Run) -> Sequence[int]:
     """Return the position of the stage that fails the run and, if that is a workflow, of the step that failed it."""
     if run.failed_position is None:
         return []
-    step = failure_causes.uncaught_step(reader, run, stage_rows.at_position(reader, run, run.failed_position))
+    step = failure_causes.innermost_step(reader, run, run.failed_position)
     return [run.failed_position] if step is None else [run.failed_position, step]

@@ -9,12 +9,27 @@ from perdure_server.views import stage_rows
 from perdure_server.views.reader import ViewReader
 
 _STEPS_CHECKED = 20
+_LEVELS_CHECKED = 10
 # A stage's row may have only the start of a long message.
 _COMPARED_LENGTH = 50
 _HAS_FAILED = tables.stages.c.status == StageStatus.FAILED.value
 
 
-def uncaught_step(reader: ViewReader, run: Run, workflow: Stage) -> int | None:
+def innermost_step(reader: ViewReader, run: Run, position: int) -> int | None:
+    """Follow a failed stage's error down through child workflows, and return the position of the step that raised it.
+
+    The result is None if the error is the stage's own.
+    """
+    found = None
+    for _ in range(_LEVELS_CHECKED):
+        step = _uncaught_step(reader, run, stage_rows.at_position(reader, run, position))
+        if step is None:
+            break
+        found = position = step
+    return found
+
+
+def _uncaught_step(reader: ViewReader, run: Run, workflow: Stage) -> int | None:
     """Return the position of the step whose error the failed workflow has, or None if the error is its code's own.
 
     Only the first few and the last few of its failed steps are checked.
