@@ -136,3 +136,19 @@ def test_many_labels_leave_a_log_line_most_of_its_width(site, page):
 
     line, tags = (page.locator(f".log .{part}").bounding_box() for part in ("line", "tags"))
     assert line["width"] > tags["width"]
+
+
+def test_new_runs_do_not_push_a_ticked_run_off_the_list(site, page):
+    nap = Pipeline("p").sleep("nap", 600)
+    box = page.get_by_label(f"Select run {site.start(nap).id}")
+    box.check()
+    expect(page.locator("#live")).to_have_text("Paused")
+
+    site.client.start_many([nap] * 25)
+    # The first of these may have been asked for before the runs began, and the third shows that the second was handled.
+    for _ in range(3):
+        page.wait_for_event("response", lambda response: response.request.resource_type == "fetch")
+    expect(box).to_be_checked()
+
+    page.locator("#live").click()
+    expect(page.locator("tbody tr")).to_have_count(25)

@@ -10,7 +10,7 @@ import pytest
 
 from lib.processes import wait_until
 from perdure import App, Failure, Pipeline, StageStatus, workflow
-from tests.support.cluster import stage_when
+from tests.support.cluster import on_sqlite, stage_when
 from tests.support.web import get
 
 
@@ -182,3 +182,50 @@ def test_the_list_does_not_count_a_cancelled_runs_stages_as_done(cluster, name):
     assert stages() == "0/1"
     run.cancel()
     assert stages() == "1"
+
+
+@pytest.mark.parametrize("switch", ["stalled", "wait"])
+def test_no_is_not_read_as_yes(cluster, switch):
+    for path in ("/", "/all/cancel"):
+        page = get(cluster.server, path, **{switch: "no"})
+        assert (page.status, "must be yes or be left out" in page.text) == (400, True)
+
+
+def test_a_selection_keeps_its_list_and_says_how_many_runs_it_leaves_out(cluster, name):
+    runs = [start(cluster, name) for _ in range(3)]
+    runs[0].cancel()
+    form = get(cluster.server, "/", name=name).html.partition('id="selection"')[2]
+    hidden = dict(re.findall('type="hidden" name="(.*?)" value="(.*?)"', form))
+
+    page = get(cluster.server, "/all/cancel", id=[run.id for run in runs], **hidden)
+    assert "leaves out 1 of the 3 runs that you selected" in page.text
+    assert page.link(">Go back") == f"/?name={name}"
+
+
+def test_a_list_offers_only_the_actions_that_can_apply_to_it(cluster, name):
+    def offers(status):
+        page = get(cluster.server, "/", name=name, status=status)
+        return re.findall(r"(\w+ (?:all|selected))…", page.text)
+
+    start(cluster, name).cancel()
+    start(cluster, name)
+    cluster.client.start(Pipeline(name).sleep("z", 0)).wait(60)
+    assert offers("") == ["Rerun all", "Cancel all", "Rerun selected", "Cancel selected"]
+    assert offers("OPEN") == ["Cancel all", "Cancel selected"]
+    assert offers("CANCELLED") == ["Rerun all", "Rerun selected"]
+    assert offers("COMPLETED") == []
+
+
+@on_sqlite
+def test_the_front_page_says_when_it_leaves_out_failures_or_unserved_handlers(own_cluster):
+    def says_more():
+        text = get(cluster.server, "/").text
+        return ["More handlers have no worker" in text, "Older failures have other causes" in text]
+
+    cluster = own_cluster()
+    for numbers, is_cut in ((range(50), False), ([50], True)):
+        cluster.client.start_many(Pipeline("p").stage("s", f"unserved-{number}") for number in numbers)
+        cluster.client.start_many(Pipeline("p").stage("s", "h", retry=None) for _ in numbers)
+        for number in numbers:
+            cluster.raw.report(cluster.raw.lease(), failure={"message": "no", "code": f"CODE_{number}"})
+        assert says_more() == [is_cut, is_cut]

@@ -74,11 +74,13 @@ class Attention(NamedTuple):
     unserved: list[UnservedQueue]
     # Only runs that are still FAILED count. The group with the latest failure comes first.
     failures: list[FailureGroup]
+    has_more_failures: bool
 
 
 def attention(reader: ViewReader, _request: None) -> Attention:
     waiting = backlog(reader, None)
     unserved = [queue for queue in waiting.queues if not queue.workers][:_MOST_GROUPS]
+    failures = _failures(reader)
     return Attention(
         waiting,
         waiting_stages(reader, WaitingStagesQuery(StageStatus.WAITING_FOR_APPROVAL, _MOST_SHOWN))
@@ -88,7 +90,8 @@ def attention(reader: ViewReader, _request: None) -> Attention:
         if waiting.stalled
         else [],
         [UnservedQueue(queue, _first_queued_run(reader, queue.route)) for queue in unserved],
-        _failures(reader),
+        failures[:_MOST_GROUPS],
+        len(failures) > _MOST_GROUPS,
     )
 
 
@@ -131,7 +134,7 @@ def _failures(reader: ViewReader) -> list[FailureGroup]:
     )
 
     groups = []
-    for *cause, count, latest_at, newest_id in reader.connection.execute(query.limit(_MOST_GROUPS)).all():
+    for *cause, count, latest_at, newest_id in reader.connection.execute(query.limit(_MOST_GROUPS + 1)).all():
         # What the error says is masked with the secrets of one run of the group. If that leaves it readable, then that
         # run's own page shows it too, so nothing more is revealed.
         if masker := _masker_of_group(reader, cause, newest_id):

@@ -37,12 +37,13 @@ _NAMES = (
     "stalled",
 )
 _REPEATABLE = ("status", "label")
+_SWITCHES = ("stalled", "wait")
 _LATEST = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 _OPEN = [status for status in RunStatus if not status.is_terminal]
 
 
 class Mistake(InvalidRequest):
-    """A filter that can't be applied. The front page shows it beside its field."""
+    """A filter that can't be applied. A page with a form of filters shows it beside its field."""
 
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
@@ -73,6 +74,9 @@ def status_names(req: PageRequest) -> list[str]:
 async def runs_request(req: PageRequest) -> wire.ListRunsRequest:
     typed = _single_values(req)
     trimmed = defaultdict(str, {name: value.strip() for name, value in typed.items()})
+    for name in _SWITCHES:
+        if trimmed[name].lower() not in ("", "yes", "true", "1"):
+            raise Mistake(name, f"{name} must be yes or be left out, not {trimmed[name]!r}")
     if trimmed["wait"] and trimmed["handler"]:
         raise Mistake("handler", "a wait has no handler, so give wait or handler")
 

@@ -34,10 +34,10 @@ class Action(NamedTuple):
 
 
 _ACTIONS = {
+    "rerun": Action("RerunStage", wire.RerunStageRequest, [run_pb2.RUN_STATUS_FAILED]),
     "cancel": Action(
         "CancelRun", wire.CancelRunRequest, [run_pb2.RUN_STATUS_RUNNING, run_pb2.RUN_STATUS_PAUSED]
     ),
-    "rerun": Action("RerunStage", wire.RerunStageRequest, [run_pb2.RUN_STATUS_FAILED]),
 }
 
 
@@ -49,7 +49,9 @@ async def act(req: PageRequest) -> Response:
 
     shown = {"action": name, "given": filters.given(req)}
     if req.form is None:
-        return await req.render("bulk.html", **shown, **await _count(req, _ACTIONS[name]))
+        return await req.render(
+            "bulk.html", **shown, selected=_selected(req), **await _count(req, _ACTIONS[name])
+        )
 
     ids = req.form.get("ids", "").split()
     validation.check_count(len(ids), _MOST_RUNS, "runs")
@@ -60,14 +62,25 @@ async def act(req: PageRequest) -> Response:
     return await req.render("bulk_done.html", **shown, done=len(ids) - len(refused), refused=refused)
 
 
-async def _count(req: PageRequest, action: Action) -> dict[str, Any]:
-    request = await filters.runs_request(req)
+def offered(req: PageRequest, request: wire.ListRunsRequest) -> list[str]:
+    """Return the actions that the caller may take, and that could apply to some run of this list."""
+    return [
+        name for name, action in _ACTIONS.items() if req.may(action.method) and _statuses(action, request)
+    ]
+
+
+def _statuses(action: Action, request: wire.ListRunsRequest) -> list[run_pb2.RunStatus]:
     statuses = [status for status in action.applies_to if status in request.statuses or not request.statuses]
 
     # Cancelled runs are rerun only if the filter names the status CANCELLED.
     if action.method == "RerunStage" and run_pb2.RUN_STATUS_CANCELLED in request.statuses:
         statuses.append(run_pb2.RUN_STATUS_CANCELLED)
-    if not statuses:
+    return statuses
+
+
+async def _count(req: PageRequest, action: Action) -> dict[str, Any]:
+    request = await filters.runs_request(req)
+    if not (statuses := _statuses(action, request)):
         return {"ids": [], "has_more": False, "samples": []}
 
     request.statuses[:], request.page_size = statuses, _MOST_RUNS + 1
@@ -82,8 +95,12 @@ async def _count(req: PageRequest, action: Action) -> dict[str, Any]:
     return {"ids": ids[:_MOST_RUNS], "has_more": len(ids) > _MOST_RUNS, "samples": samples}
 
 
+def _selected(req: PageRequest) -> list[str]:
+    return list(dict.fromkeys(filter(None, req.query.getlist("id")))) if "selected" in req.query else []
+
+
 async def _count_selected(req: PageRequest, request: wire.ListRunsRequest) -> dict[str, Any]:
-    selected = dict.fromkeys(filter(None, req.query.getlist("id")))
+    selected = _selected(req)
     validation.check_count(len(selected), _MOST_SELECTED, "selected runs")
     runs = await _summaries(req, request, selected)
     return {"ids": [f"{run.id}@{run.version}" for run in runs], "has_more": False, "samples": runs}

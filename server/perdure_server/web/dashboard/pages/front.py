@@ -12,6 +12,7 @@ from perdure_server.views.waiting import urgency
 from perdure_server.web.dashboard import filters
 from perdure_server.web.dashboard.drawing.chart import Chart
 from perdure_server.web.dashboard.page_request import PageRequest
+from perdure_server.web.dashboard.pages import bulk
 
 _PAGE = 25
 # The most ListRuns calls to make for one page. A search that no index answers can return short or empty pages.
@@ -27,9 +28,10 @@ _CHARTS = {
 
 async def front(req: PageRequest) -> Response:
     try:
-        listed, mistake = await _page_of_runs(req), None
+        request = await filters.runs_request(req)
+        listed, mistake = await _page_of_runs(req, request), None
     except filters.Mistake as error:
-        listed, mistake = wire.ListRunsResponse(), error
+        request, listed, mistake = wire.ListRunsRequest(), wire.ListRunsResponse(), error
     given = filters.given(req)
 
     period = req.query.get("chart", "1h")
@@ -43,6 +45,7 @@ async def front(req: PageRequest) -> Response:
         mistake=mistake,
         listed=listed,
         given=given,
+        bulk_actions=bulk.offered(req, request),
         filters=filters,
         charts=_CHARTS,
         period=period,
@@ -63,8 +66,7 @@ async def waiting(req: PageRequest) -> Response:
     )
 
 
-async def _page_of_runs(req: PageRequest) -> wire.ListRunsResponse:
-    request = await filters.runs_request(req)
+async def _page_of_runs(req: PageRequest, request: wire.ListRunsRequest) -> wire.ListRunsResponse:
     listed = wire.ListRunsResponse(next_page_token=req.query.get("after"))
 
     for _ in range(_MOST_READS):

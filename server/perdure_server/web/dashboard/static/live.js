@@ -87,9 +87,14 @@ function removeAndAdvance(node) {
   return next;
 }
 
-// Updates also pause while text is selected, since the user is probably about to copy it.
+// Updates also pause while text is selected, since the user is probably about to copy it, and while runs are ticked,
+// since new runs would push those off the page.
 function isPaused() {
-  return !isSwitchedOn || !getSelection().isCollapsed;
+  return !isSwitchedOn || !getSelection().isCollapsed || tickedRuns().length > 0;
+}
+
+function tickedRuns() {
+  return document.querySelectorAll("#selection :checked");
 }
 
 function showState() {
@@ -131,11 +136,13 @@ if (button) {
   button.addEventListener("click", () => {
     isSwitchedOn = isPaused();
     getSelection().removeAllRanges();
+    for (const box of tickedRuns()) box.checked = false;
     showState();
     tick();
   });
   document.addEventListener("visibilitychange", tick);
   document.addEventListener("selectionchange", showState);
+  document.addEventListener("change", showState);
   showState();
   tickAfter(0);
 }
