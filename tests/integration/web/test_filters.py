@@ -229,3 +229,13 @@ def test_the_front_page_says_when_it_leaves_out_failures_or_unserved_handlers(ow
         for number in numbers:
             cluster.raw.report(cluster.raw.lease(), failure={"message": "no", "code": f"CODE_{number}"})
         assert says_more() == [is_cut, is_cut]
+
+
+def test_the_filters_of_the_logs_are_trimmed_and_keep_their_form_after_a_mistake(cluster, name):
+    run = start(cluster, name)
+    assert get(cluster.server, "/logs", run=run.id, stage="s ").status == 200
+
+    for field, typed, words in (("label", {}, "key=value"), ("stage", {"run": run.id}, "has no stage")):
+        page = get(cluster.server, "/logs", **typed, **{field: "typo"})
+        assert page.status == 400
+        assert words in re.search(f'<input name="{field}" value="typo"[^>]*>(.*?)</label>', page.html)[1]

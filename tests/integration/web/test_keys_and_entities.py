@@ -129,3 +129,10 @@ def test_a_call_offers_no_rerun_once_a_later_one_has_begun(cluster, cart):
     assert offers() == [True, True]
     entity.call(cart.add, "tea")
     assert offers() == [False, False]
+
+
+def test_a_search_for_an_entity_is_trimmed_and_leads_to_a_key_that_has_only_calls(cluster, cart, name):
+    first_call = cluster.client.entity(cart, "new").send(cart.add, "tea")
+    trimmed = get(cluster.server, "/entities", name=f"{name} ", prefix=" new").headers["location"]
+    calls = get(cluster.server, trimmed).link(">See the calls of the key new")
+    assert get(cluster.server, calls).run_ids == [first_call.id]

@@ -54,3 +54,10 @@ def test_a_full_page_of_ticks_offers_a_next_page_only_if_there_is_one(cluster, n
     cluster.client.schedules.trigger(name)
     older = get(cluster.server, "/schedule", name=name).link('rel="next"')
     assert get(cluster.server, older).text.count("manual") == 1
+
+
+def test_a_tick_shows_how_its_run_ended(cluster, name):
+    cluster.client.schedules.put(name, Pipeline("p").approval("ok"), every=86400)
+    run = cluster.client.schedules.trigger(name)
+    run.reject("ok", reason="no")
+    assert f"Started {run.id} Failed" in get(cluster.server, "/schedule", name=name).text

@@ -99,3 +99,16 @@ def test_a_restore_does_not_bring_back_a_session(tmp_path):
     assert perdure("db", "restore", backup, "--db", restored).returncode == 0
     with Server(restored) as server:
         assert get(server, "/", headers).status == 303
+
+
+@pytest.mark.parametrize("prefix", ["", "/ops"])
+def test_a_form_sent_after_the_session_ended_is_said_to_be_undone_and_its_page_is_shown_again(site, prefix):
+    run, headers = site.admin.start(Pipeline("p").approval("ok")), signed_in(site, site.key)
+    post(site, "/sign-out", headers)
+
+    page = f"{prefix}/runs/{run.id}?page=1"
+    headers |= {"Referer": site.url + page, "X-Forwarded-Prefix": prefix}
+    sign_in = post(site, f"/runs/{run.id}/approve?stage=0", headers).headers["location"].removeprefix(prefix)
+    assert "nothing was done" in get(site, sign_in, headers).text
+    assert post(site, sign_in, headers, key=site.key).headers["location"] == page
+    assert run.view().status == "RUNNING"

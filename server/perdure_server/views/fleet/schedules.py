@@ -25,8 +25,8 @@ class PastTick(NamedTuple):
     tick: wire.Tick
     is_manual: bool
     is_backfilled: bool
-    # False if the tick started no run, or if its run has been deleted.
-    has_run: bool
+    # None if the tick started no run, or if its run has been deleted.
+    run_status: str | None
 
 
 class PastTicks(NamedTuple):
@@ -67,14 +67,14 @@ def list_ticks(reader: ViewReader, request: wire.ListTicksRequest) -> wire.ListT
 
 
 def past_ticks(reader: ViewReader, request: wire.ListTicksRequest) -> PastTicks:
-    """Return what `list_ticks` does, and for the dashboard also where each tick came from and if its run exists."""
+    """Return what `list_ticks` does, and for the dashboard also where each tick came from and its run's status."""
     found, next_token = _page_of_ticks(reader, request)
     run = tables.runs.c
     started = [tick.run_id for tick in found if tick.run_id]
-    kept = set(reader.connection.scalars(sa.select(run.id).where(run.id.in_(started))))
+    statuses = dict(reader.connection.execute(sa.select(run.id, run.status).where(run.id.in_(started))).all())
     return PastTicks(
         [
-            PastTick(_tick_view(tick), bool(tick.trigger_id), tick.backfilled, tick.run_id in kept)
+            PastTick(_tick_view(tick), bool(tick.trigger_id), tick.backfilled, statuses.get(tick.run_id))
             for tick in found
         ],
         next_token,

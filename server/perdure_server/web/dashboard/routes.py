@@ -30,7 +30,7 @@ from perdure_server.rpc.listening import Protection
 from perdure_server.rpc.overload.budget import Budget
 from perdure_server.web import blob_transfers, cross_site
 from perdure_server.web.dashboard import path_prefix
-from perdure_server.web.dashboard.page_request import PageRequest, link, redirect
+from perdure_server.web.dashboard.page_request import PageRequest
 from perdure_server.web.dashboard.pages import (
     actions,
     blobs,
@@ -202,8 +202,7 @@ async def _form(request: Request, most_bytes: int) -> QueryParams:
 
 async def _error_page(req: PageRequest, error: PerdureError) -> Response:
     if isinstance(error, Unauthorized) and not isinstance(error, Forbidden):
-        wanted = req.here() if req.http.method == "GET" else "/"
-        return redirect(link("/sign-in", next=None if wanted == "/" else wanted))
+        return sign_in.ask_for_key(req)
 
     status, heading = http_status(error), _HEADINGS.get(type(error))
     return await req.render("refusal.html", status, error=str(error), status=status, heading=heading)

@@ -4,9 +4,9 @@ from starlette.responses import Response
 
 from perdure._shared import validation
 from perdure._shared.errors import NotFound
-from perdure.v1.entity_service_pb2 import ListEntitiesRequest
+from perdure.v1.entity_service_pb2 import ListEntitiesRequest, ListEntitiesResponse
 from perdure_server.views.fleet import entity_pages
-from perdure_server.web.dashboard.page_request import PageRequest
+from perdure_server.web.dashboard.page_request import PageRequest, link, redirect
 from perdure_server.web.dashboard.pages.blobs import payload_or_its_blobs
 
 _PAGE = 50
@@ -14,16 +14,26 @@ _PAGE = 50
 
 async def entities(req: PageRequest) -> Response:
     name, prefix = req.query.get("name", ""), req.query.get("prefix", "")
-    request = ListEntitiesRequest(
-        name=name, key_prefix=prefix, page_size=_PAGE, page_token=req.query.get("after")
-    )
+    listed = await _list(req, name, prefix)
+    # A name or a key may begin or end with a space, so they are trimmed only if they find nothing as they were typed.
+    is_padded = (name, prefix) != (name.strip(), prefix.strip())
+    if is_padded and name.strip() and not (listed.entities or listed.next_page_token or "after" in req.query):
+        return redirect(link("/entities", name=name.strip(), prefix=prefix.strip()))
     return await req.render(
         "entities.html",
         name=name,
         prefix=prefix,
-        listed=await req.call("ListEntities", request),
+        listed=listed,
         names=await req.view(entity_pages.first_names, None),
     )
+
+
+async def _list(req: PageRequest, name: str, prefix: str) -> ListEntitiesResponse:
+    request = ListEntitiesRequest(
+        name=name, key_prefix=prefix, page_size=_PAGE, page_token=req.query.get("after")
+    )
+    listed: ListEntitiesResponse = await req.call("ListEntities", request)
+    return listed
 
 
 async def entity(req: PageRequest) -> Response:

@@ -19,7 +19,7 @@ from perdure_server.rpc.auth.access import VIEWERS, Caller, credential
 from perdure_server.store.queries import sessions
 from perdure_server.views.reader import ViewReader
 from perdure_server.web.cross_site import peer_of
-from perdure_server.web.dashboard.page_request import PageRequest, redirect
+from perdure_server.web.dashboard.page_request import PageRequest, link, redirect
 
 # Matches a path on this site. A browser would treat a path that begins with // or /\ as another site's address.
 _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")
@@ -39,6 +39,20 @@ async def identify(req: PageRequest) -> Caller:
     if (key_digest := await req.backend.read_briefly(_stranger(request), read, None)) is None:
         raise Unauthorized("your session has ended")
     return await req.backend.keyring.identify(key_digest, peer_of(request))
+
+
+def ask_for_key(req: PageRequest) -> Response:
+    """Redirect to the sign-in page, which leads on to the page that was asked for, or back to a posted form's page."""
+    is_form = req.http.method == "POST"
+    wanted = _referring_page(req) if is_form else req.here()
+    return redirect(
+        link("/sign-in", next=None if wanted == "/" else wanted, unsent="yes" if is_form else None)
+    )
+
+
+def _referring_page(req: PageRequest) -> str:
+    found = re.fullmatch(f"https?://[^/]*{re.escape(req.prefix)}(/.*)", req.http.headers.get("referer", ""))
+    return found[1] if found else "/"
 
 
 async def sign_in(req: PageRequest, *, has_tls: bool) -> Response:
