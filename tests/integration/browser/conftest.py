@@ -5,6 +5,7 @@ from playwright.sync_api import expect
 
 from lib.browser import chromium, chromium_program
 from lib.processes import Server
+from tests.integration.browser.balancer import Balancer
 from tests.support.cluster import Cluster
 
 expect.set_options(timeout=60_000)
@@ -20,11 +21,25 @@ def browser():
 
 
 @pytest.fixture
-def site(tmp_path):
-    """A server with no runs. What differs between the databases is tested without a browser."""
-    with Server(f"sqlite:///{tmp_path}/perdure.db") as server, Cluster(server, tmp_path) as cluster:
+def site(request, tmp_path):
+    """A server on SQLite with no runs, or what a mark of balancer.py asks for. The browser uses `site.url`."""
+    with ExitStack() as stack:
+        if getattr(request, "param", None) == "two servers":
+            postgres = request.getfixturevalue("postgres")
+            stack.callback(postgres.drop_database, db := postgres.new_database())
+            servers = [stack.enter_context(Server(db)) for _ in range(2)]
+            balancer = stack.enter_context(Balancer(*servers))
+        else:
+            servers, balancer = [stack.enter_context(Server(f"sqlite:///{tmp_path}/perdure.db"))], None
+
+        cluster = stack.enter_context(Cluster(servers[0], tmp_path))
+        cluster.balancer, cluster.url = balancer, (balancer or servers[0]).url
         yield cluster
-        assert "Traceback" not in server.output
+
+        for server in servers:
+            assert "Traceback" not in server.output
+        if balancer:
+            assert {server for _, _, server in balancer.navigations} == set(servers)
 
 
 @pytest.fixture
@@ -44,7 +59,7 @@ def open_page(browser, site):
                 ):
                     errors.append(message.text)
 
-            page = stack.enter_context(browser.new_context(base_url=site.server.url, **options)).new_page()
+            page = stack.enter_context(browser.new_context(base_url=site.url, **options)).new_page()
             page.on("console", note)
             page.on("pageerror", errors.append)
             page.on("dialog", errors.append)

@@ -2,6 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from perdure import Context, Failure, Pipeline, Retry, workflow
+from tests.integration.browser.balancer import also_on_two_servers
 from tests.support.cluster import stage_when, statuses
 
 pytestmark = pytest.mark.slow
@@ -141,6 +142,7 @@ def test_rerunning_a_workflow_that_compensated_takes_force(site, page):
     expect(page.get_by_role("button", name="Approve")).to_be_visible()
 
 
+@also_on_two_servers
 def test_a_group_of_failures_is_rerun_and_a_filtered_list_is_cancelled(site, page):
     @site.handler
     def send(code: str, ctx: Context):

@@ -2,6 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from perdure import Pipeline, Policy, Retry
+from tests.integration.browser.balancer import also_on_two_servers
 
 pytestmark = pytest.mark.slow
 
@@ -97,6 +98,7 @@ def test_selecting_text_holds_the_updates_and_says_so(site, page):
     expect(page.locator("h1 .badge")).to_have_text("Cancelled")
 
 
+@also_on_two_servers
 def test_filtering_again_keeps_what_came_in_the_url(page):
     page.goto("/?status=failed&status=CANCELLED&from=2030-01-02&to=2030-01-03T10:00:05%2B01:00")
     page.get_by_role("button", name="Filter").click()
@@ -145,9 +147,9 @@ def test_new_runs_do_not_push_a_ticked_run_off_the_list(site, page):
     expect(page.locator("#live")).to_have_text("Paused")
 
     site.client.start_many([nap] * 25)
-    # The first of these may have been asked for before the runs began, and the third shows that the second was handled.
-    for _ in range(3):
-        page.wait_for_event("response", lambda response: response.request.resource_type == "fetch")
+    # The page asks for a second update only after it has dealt with the first.
+    for _ in range(2):
+        page.wait_for_event("request", lambda request: request.resource_type == "fetch")
     expect(box).to_be_checked()
 
     page.locator("#live").click()

@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from perdure import Client, Context, Failure, Pipeline, Policy, Stage, Webhook
+from tests.integration.browser.balancer import also_on_two_servers
 from tests.integration.web.test_webhooks import deliver
 
 pytestmark = pytest.mark.slow
@@ -19,6 +20,7 @@ def sign_in(page, key):
     page.get_by_role("button", name="Sign in").click()
 
 
+@also_on_two_servers
 def test_signing_in_leads_on_to_the_page_and_lasts_until_the_key_is_revoked(site, open_page):
     run = site.start(Pipeline("p").approval("ok"))
     with Client(site.address, api_key=site.client.keys.create("admin").key) as admin:
@@ -43,6 +45,7 @@ def test_signing_in_leads_on_to_the_page_and_lasts_until_the_key_is_revoked(site
         expect(page.locator("h1")).to_have_text("Sign in")
 
 
+@also_on_two_servers
 def test_a_viewer_is_offered_no_action_and_is_refused_one(site, open_page):
     run = site.start(Pipeline("p").approval("ok"))
     with Client(site.address, api_key=site.client.keys.create("admin").key) as admin:
