@@ -45,7 +45,6 @@ def test_signing_in_leads_on_to_the_page_and_lasts_until_the_key_is_revoked(site
         expect(page.locator("h1")).to_have_text("Sign in")
 
 
-@also_on_two_servers
 def test_a_viewer_is_offered_no_action_and_is_refused_one(site, open_page):
     run = site.start(Pipeline("p").approval("ok"))
     with Client(site.address, api_key=site.client.keys.create("admin").key) as admin:

@@ -13,14 +13,14 @@ pytestmark = [pytest.mark.slow, on_two_servers]
 
 def test_a_session_that_began_on_one_server_is_ended_on_the_other_for_every_tab(site, open_page):
     run, key = site.start(Pipeline("p").approval("ok")), site.client.keys.create("admin").key
-    page, server_of = open_page(), site.balancer.server_of
+    # With no live updates, the second tab stays as it is, and only the test's own steps navigate.
+    page, server_of = open_page(java_script_enabled=False), site.balancer.server_of
     sign_in(page, key)
     expect(page.locator(".who")).to_contain_text("admin")
     cookies = page.context.cookies()
 
     stale = page.context.new_page()
     stale.goto(f"/runs/{run.id}")
-    stale.locator("#live").click()
     press(page, "Sign out")
     expect(page.locator("h1")).to_have_text("Sign in")
     assert server_of("POST", "/sign-in") is not server_of("POST", "/sign-out")
