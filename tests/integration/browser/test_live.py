@@ -2,6 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from perdure import Pipeline, Policy, Retry
+from tests.integration.browser.balancer import also_on_two_servers
 
 pytestmark = pytest.mark.slow
 
@@ -97,6 +98,7 @@ def test_selecting_text_holds_the_updates_and_says_so(site, page):
     expect(page.locator("h1 .badge")).to_have_text("Cancelled")
 
 
+@also_on_two_servers
 def test_filtering_again_keeps_what_came_in_the_url(page):
     page.goto("/?status=failed&status=CANCELLED&from=2030-01-02&to=2030-01-03T10:00:05%2B01:00")
     page.get_by_role("button", name="Filter").click()
@@ -136,3 +138,19 @@ def test_many_labels_leave_a_log_line_most_of_its_width(site, page):
 
     line, tags = (page.locator(f".log .{part}").bounding_box() for part in ("line", "tags"))
     assert line["width"] > tags["width"]
+
+
+def test_new_runs_do_not_push_a_ticked_run_off_the_list(site, page):
+    nap = Pipeline("p").sleep("nap", 600)
+    box = page.get_by_label(f"Select run {site.start(nap).id}")
+    box.check()
+    expect(page.locator("#live")).to_have_text("Paused")
+
+    site.client.start_many([nap] * 25)
+    # The page asks for a second update only after it has dealt with the first.
+    for _ in range(2):
+        page.wait_for_event("request", lambda request: request.resource_type == "fetch")
+    expect(box).to_be_checked()
+
+    page.locator("#live").click()
+    expect(page.locator("tbody tr")).to_have_count(25)
