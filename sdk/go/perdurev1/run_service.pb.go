@@ -831,8 +831,8 @@ type ListRunsRequest struct {
 	// Only runs that the schedule with this name started.
 	Schedule string `protobuf:"bytes,7,opt,name=schedule,proto3" json:"schedule,omitempty"`
 	IdPrefix string `protobuf:"bytes,8,opt,name=id_prefix,json=idPrefix,proto3" json:"id_prefix,omitempty"`
-	// Only runs whose idempotency key contains this text, ignoring case. No index supports this filter,
-	// so the search can take many pages.
+	// Only runs whose idempotency key contains this text, ignoring case and outside any masked secret.
+	// No index supports this filter, so the search can take many pages.
 	IdempotencyKeyPart string `protobuf:"bytes,9,opt,name=idempotency_key_part,json=idempotencyKeyPart,proto3" json:"idempotency_key_part,omitempty"`
 	// Only runs that were started at or after `created_after`, and before `created_before`.
 	CreatedAfter  *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=created_after,json=createdAfter,proto3" json:"created_after,omitempty"`
@@ -1947,9 +1947,11 @@ func (x *ApproveStageRequest) GetBeganAt() *timestamppb.Timestamp {
 
 // See RunService.ApproveStage.
 type ApproveStageResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The stage had been approved already, so this decision was not recorded.
+	AlreadyDecided bool `protobuf:"varint,1,opt,name=already_decided,json=alreadyDecided,proto3" json:"already_decided,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *ApproveStageResponse) Reset() {
@@ -1980,6 +1982,13 @@ func (x *ApproveStageResponse) ProtoReflect() protoreflect.Message {
 // Deprecated: Use ApproveStageResponse.ProtoReflect.Descriptor instead.
 func (*ApproveStageResponse) Descriptor() ([]byte, []int) {
 	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *ApproveStageResponse) GetAlreadyDecided() bool {
+	if x != nil {
+		return x.AlreadyDecided
+	}
+	return false
 }
 
 // See RunService.RejectStage.
@@ -2071,9 +2080,11 @@ func (x *RejectStageRequest) GetBeganAt() *timestamppb.Timestamp {
 
 // See RunService.RejectStage.
 type RejectStageResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The stage had been rejected already, so this decision was not recorded.
+	AlreadyDecided bool `protobuf:"varint,1,opt,name=already_decided,json=alreadyDecided,proto3" json:"already_decided,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *RejectStageResponse) Reset() {
@@ -2104,6 +2115,13 @@ func (x *RejectStageResponse) ProtoReflect() protoreflect.Message {
 // Deprecated: Use RejectStageResponse.ProtoReflect.Descriptor instead.
 func (*RejectStageResponse) Descriptor() ([]byte, []int) {
 	return file_perdure_v1_run_service_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *RejectStageResponse) GetAlreadyDecided() bool {
+	if x != nil {
+		return x.AlreadyDecided
+	}
+	return false
 }
 
 // See RunService.PauseRun.
@@ -3730,8 +3748,9 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\acomment\x18\x04 \x01(\tR\acomment\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x05 \x01(\tR\trequestId\x125\n" +
-	"\bbegan_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\abeganAt\"\x16\n" +
-	"\x14ApproveStageResponse\"\xbf\x01\n" +
+	"\bbegan_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\abeganAt\"?\n" +
+	"\x14ApproveStageResponse\x12'\n" +
+	"\x0falready_decided\x18\x01 \x01(\bR\x0ealreadyDecided\"\xbf\x01\n" +
 	"\x12RejectStageRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05stage\x18\x02 \x01(\tR\x05stage\x12\x0e\n" +
@@ -3739,8 +3758,9 @@ const file_perdure_v1_run_service_proto_rawDesc = "" +
 	"\x06reason\x18\x04 \x01(\tR\x06reason\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x05 \x01(\tR\trequestId\x125\n" +
-	"\bbegan_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\abeganAt\"\x15\n" +
-	"\x13RejectStageResponse\"G\n" +
+	"\bbegan_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\abeganAt\">\n" +
+	"\x13RejectStageResponse\x12'\n" +
+	"\x0falready_decided\x18\x01 \x01(\bR\x0ealreadyDecided\"G\n" +
 	"\x0fPauseRunRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x1d\n" +
 	"\n" +

@@ -143,7 +143,10 @@ def handler_name(handler: HandlerOrName) -> str:
             f"handler is the class {handler.__name__}; call an entity with client.entity(...)"
         )
     if callable(handler):
-        raise InvalidRequest("handler is a plain function: decorate it with @app.handler, or give its name")
+        raise InvalidRequest(
+            "handler is a plain function: decorate it with @app.handler, or give its name. "
+            "An entity's method is called with client.entity(...)"
+        )
     return sendable_text(handler, "handler")
 
 

@@ -378,8 +378,10 @@ class ApproveStageRequest(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., by: _Optional[str] = ..., comment: _Optional[str] = ..., request_id: _Optional[str] = ..., began_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class ApproveStageResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("already_decided",)
+    ALREADY_DECIDED_FIELD_NUMBER: _ClassVar[int]
+    already_decided: bool
+    def __init__(self, already_decided: _Optional[bool] = ...) -> None: ...
 
 class RejectStageRequest(_message.Message):
     __slots__ = ("run_id", "stage", "by", "reason", "request_id", "began_at")
@@ -398,8 +400,10 @@ class RejectStageRequest(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., stage: _Optional[str] = ..., by: _Optional[str] = ..., reason: _Optional[str] = ..., request_id: _Optional[str] = ..., began_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class RejectStageResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("already_decided",)
+    ALREADY_DECIDED_FIELD_NUMBER: _ClassVar[int]
+    already_decided: bool
+    def __init__(self, already_decided: _Optional[bool] = ...) -> None: ...
 
 class PauseRunRequest(_message.Message):
     __slots__ = ("run_id", "request_id")

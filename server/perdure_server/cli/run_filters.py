@@ -65,7 +65,10 @@ class RunFilters:
         names = [name.upper() for name in self.status or []]
         for name in names:
             if name not in (*RunStatus, "OPEN"):
-                raise InvalidRequest(f"status must be one of {', '.join(RunStatus)} or OPEN, not {name!r}")
+                hint = "; for runs with a stalled workflow, give --stalled" if name == "STALLED" else ""
+                raise InvalidRequest(
+                    f"status must be one of {', '.join(RunStatus)} or OPEN, not {name!r}{hint}"
+                )
         return [each for each in RunStatus if each in names or (each in OPEN and "OPEN" in names)]
 
     def request(self) -> ListRunsRequest:

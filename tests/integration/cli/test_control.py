@@ -51,7 +51,8 @@ def test_a_run_is_started_answered_repaired_and_deleted(cluster, invoke, write):
         assert "Unread signals  1 (other)" in do("show")
 
         do("rerun")
-        do("approve", "review", "--by", "manager")
+        assert do("approve", "review", "--by", "manager") == "Approved 'review'.\n"
+        assert "nothing more was recorded" in do("approve", "review", "--by", "clerk")
         do("resume")
         do("append", write([{"name": "told", "handler": "h", "event": True}]))
         do("skip", "load")

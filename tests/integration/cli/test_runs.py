@@ -3,6 +3,8 @@ import os
 import re
 import socket
 
+import pytest
+
 from perdure import Context, Failure, Pipeline
 from tests.support.cluster import perdure
 
@@ -111,3 +113,15 @@ def test_a_server_that_is_down_is_a_short_error():
     assert finished.returncode == 1
     (line,) = finished.stderr.splitlines()
     assert line.startswith(f"perdure: cannot reach a Perdure server at {address} (Connection refused")
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "hint"),
+    [
+        ("runs --status stalled", 1, "give --stalled"),
+        ("runs --name Cart.add", 0, "takes the entity alone"),
+        ("start transfer", 1, "handler: transfer"),
+    ],
+)
+def test_a_likely_mistake_gets_a_hint(invoke, words, code, hint):
+    assert hint in invoke(*words.split(), code=code).output

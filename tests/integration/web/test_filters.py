@@ -11,7 +11,7 @@ import pytest
 from lib.processes import wait_until
 from perdure import App, Failure, Pipeline, StageStatus, workflow
 from tests.support.cluster import on_sqlite, stage_when
-from tests.support.web import get
+from tests.support.web import get, post
 
 
 @pytest.fixture
@@ -239,3 +239,33 @@ def test_the_filters_of_the_logs_are_trimmed_and_keep_their_form_after_a_mistake
         page = get(cluster.server, "/logs", **typed, **{field: "typo"})
         assert page.status == 400
         assert words in re.search(f'<input name="{field}" value="typo"[^>]*>(.*?)</label>', page.html)[1]
+
+
+def test_a_search_does_not_reveal_a_secret_in_an_idempotency_key(cluster, name):
+    run = cluster.start(
+        Pipeline(name, secrets={"s": "hunter22"}).stage("s", name), idempotency_key=f"{name}-hunter22"
+    )
+    found = [get(cluster.server, "/", q=f"{name}-{more}").run_ids for more in ("", "hu", "hx")]
+    assert found == [[run.id], [], []]
+    assert counted(cluster.server, q=f"{name}-hu") == []
+
+
+def test_rerun_all_keeps_the_order_of_a_keys_runs(cluster, name):
+    runs = []
+    for _ in range(4):
+        runs.append(cluster.start(Pipeline(name).stage("s", name), key="one").id)
+        cluster.raw.fail(cluster.raw.lease(name), retryable=False)
+
+    ids = re.search('name="ids" value="(.*?)"', get(cluster.server, "/all/rerun", name=name).html)[1]
+    post(cluster.server, "/all/rerun", ids=ids)
+    for run_id in runs:
+        task = cluster.raw.lease(name)
+        assert task.run_id == run_id
+        cluster.raw.succeed(task)
+
+
+def test_a_rejection_does_not_hide_a_failure_in_another_branch(cluster, name):
+    run = cluster.start(Pipeline(name).approval("ok").stage("s", name, depends_on=[]))
+    run.reject("ok", "no")
+    cluster.raw.fail(cluster.raw.lease(name), retryable=False)
+    assert get(cluster.server, group_of(cluster.server, f"failed in {name}")).run_ids == [run.id]

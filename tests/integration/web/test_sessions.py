@@ -112,3 +112,8 @@ def test_a_form_sent_after_the_session_ended_is_said_to_be_undone_and_its_page_i
     assert "nothing was done" in get(site, sign_in, headers).text
     assert post(site, sign_in, headers, key=site.key).headers["location"] == page
     assert run.view().status == "RUNNING"
+
+
+def test_the_cookie_of_a_dashboard_at_a_shorter_path_does_not_sign_one_out(site):
+    own = signed_in(site, site.key)["Cookie"]
+    assert get(site, "/", {"Cookie": f"{own}; {own.partition('=')[0]}=another"}).status == 200

@@ -51,7 +51,12 @@ def runs(
     elif found:
         print_lines(run_table(found[:limit], screen_width()))
     elif filters.given():
-        typer.echo("No runs match.", err=True)
+        has_method = "." in (filters.name or "")
+        typer.echo(
+            "No runs match."
+            + (" For an entity's calls, --name takes the entity alone." if has_method else ""),
+            err=True,
+        )
     else:
         typer.echo("No runs. `perdure start FILE` starts one.", err=True)
 

@@ -65,8 +65,8 @@ def approve(
 ) -> None:
     """Approve a stage that is waiting for approval."""
     with run_to_change(run_name, address, timeout) as run:
-        run.approve(stage, by=by or getpass.getuser(), comment=comment)
-    typer.echo(escaped(f"Approved {stage!r}."))
+        is_recorded = run.approve(stage, by=by or getpass.getuser(), comment=comment)
+    _say_decided(stage, "approved", is_recorded=is_recorded)
 
 
 def reject(
@@ -79,5 +79,10 @@ def reject(
 ) -> None:
     """Reject a stage that is waiting for approval."""
     with run_to_change(run_name, address, timeout) as run:
-        run.reject(stage, reason=reason, by=by or getpass.getuser())
-    typer.echo(escaped(f"Rejected {stage!r}."))
+        is_recorded = run.reject(stage, reason=reason, by=by or getpass.getuser())
+    _say_decided(stage, "rejected", is_recorded=is_recorded)
+
+
+def _say_decided(stage: str, verb: str, *, is_recorded: bool) -> None:
+    repeated = f"{stage!r} had already been {verb}, so nothing more was recorded."
+    typer.echo(escaped(f"{verb.capitalize()} {stage!r}." if is_recorded else repeated))

@@ -77,6 +77,8 @@ def put(
     )
     with Client(address, timeout=timeout) as client:
         view = client.webhooks.put(webhook)
+        if not any(start in worker.handlers for worker in client.workers()):
+            typer.echo(escaped(f"No worker serves {start!r} now, so its runs would wait for one."), err=True)
 
     typer.echo(escaped(view.url))
     if view.url.startswith("/"):

@@ -95,7 +95,10 @@ def _read_text(file: Path) -> str:
         with file.open("rb") as stream:
             data = stream.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise InvalidRequest(f"cannot read {file}: {error.strerror}") from None
+        is_bare_name = isinstance(error, FileNotFoundError) and str(file).isidentifier()
+        pipeline = f"{{name: {file}, stages: [{{name: {file}, handler: {file}}}]}}"
+        hint = f"; to start a handler or a workflow of that name, give a YAML file that has {pipeline}"
+        raise InvalidRequest(f"cannot read {file}: {error.strerror}{hint if is_bare_name else ''}") from None
 
     if len(data) > _MAX_FILE_BYTES:
         raise InvalidRequest(

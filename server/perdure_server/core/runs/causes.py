@@ -16,14 +16,19 @@ _FRAME = re.compile(r'^  File "(?:[^"\n]*[/\\])?([^"\n]*)", line \d+, in (.+)$',
 
 
 def note(run: Run, failed: Stage) -> None:
-    """Set the fields by which the run, which `failed` has just failed, is searched."""
-    run.failed_handler, run.failed_code = failed.handler, _error_of(failed).code
-    while (step := _step_that_failed(run, failed)) is not None:
-        failed = step
+    """Set the fields by which the run, which `failed` has just failed, is searched.
 
-    error = _error_of(failed)
-    decision = failed.approval and failed.approval.decision
-    is_rejection = bool(decision) and not Decision.FromString(decision or b"").approved
+    A rejection needs no fix, so it gives way to a real failure in another branch.
+    """
+    if _is_rejection(_origin(run, failed)):
+        others = (
+            each for each in run.stages.values() if each.status is StageStatus.FAILED and not each.in_workflow
+        )
+        failed = next((each for each in others if not _is_rejection(_origin(run, each))), failed)
+
+    run.failed_handler, run.failed_code = failed.handler, _error_of(failed).code
+    failed = _origin(run, failed)
+    error, is_rejection = _error_of(failed), _is_rejection(failed)
     frames = _FRAME.findall(error.traceback)
     run.failed_step = failed.handler
     run.failed_type = (
@@ -34,6 +39,18 @@ def note(run: Run, failed: Stage) -> None:
 
 def forget(run: Run) -> None:
     run.failed_handler = run.failed_code = run.failed_step = run.failed_type = run.failed_place = None
+
+
+def _origin(run: Run, failed: Stage) -> Stage:
+    """Return the innermost stage that has the failed stage's error."""
+    while (step := _step_that_failed(run, failed)) is not None:
+        failed = step
+    return failed
+
+
+def _is_rejection(failed: Stage) -> bool:
+    decision = failed.approval and failed.approval.decision
+    return bool(decision) and not Decision.FromString(decision or b"").approved
 
 
 def _step_that_failed(run: Run, stage: Stage) -> Stage | None:

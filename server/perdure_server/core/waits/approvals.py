@@ -19,8 +19,8 @@ from perdure_server.core.runs import timers
 _NAMES_SHOWN = 5
 
 
-def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContext, *, approved: bool) -> None:
-    """Approve or reject a stage. Repeating a decision does nothing, and the opposite decision is a `Conflict`."""
+def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContext, *, approved: bool) -> bool:
+    """Approve or reject a stage. A repeated decision does nothing and gives False. The opposite is a `Conflict`."""
     validation.check_text(by, "by")
     validation.check_size(
         truncation.size_of(comment), limits.COMMENT_BYTES, "comment" if approved else "reason"
@@ -34,7 +34,7 @@ def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContex
     if stage.approval is not None and stage.approval.decision is not None:
         if run_pb2.Decision.FromString(stage.approval.decision).approved != approved:
             raise Conflict(f"stage {stage.name!r} was already {'rejected' if approved else 'approved'}")
-        return
+        return False
 
     # A timeout that has passed wins over the decision, even if its timer has not fired yet.
     timers.wake(run, stage, ctx)
@@ -52,6 +52,7 @@ def decide(run: Run, stage_name: str, by: str, comment: str, ctx: DecisionContex
     else:
         rejection = Failure(code=ErrorCode.BUSINESS_REJECTED, message=comment)
         progress.fail(run, stage, failures.stored(rejection), ctx)
+    return True
 
 
 def refuse_if_rerun_since(run: Run, stage_name: str, began_at_micros: int) -> None:

@@ -91,26 +91,28 @@ class ApprovalDecision(RunMutation[Reply]):
     def cost_in(self, run: Run) -> int:
         return run.size if run.status.is_terminal else 0
 
-    def decide_stage(self, txn: Transaction, comment: str, *, approved: bool) -> None:
+    def decide_stage(self, txn: Transaction, comment: str, *, approved: bool) -> Reply:
         run, request = self.run_with_stages(txn), self.request
         if request.HasField("began_at"):
             seen = request.began_at.seconds * 1_000_000 + request.began_at.nanos // 1000
             approvals.refuse_if_rerun_since(run, request.stage, seen)
-        approvals.decide(run, request.stage, request.by, comment, txn.ctx, approved=approved)
+        is_recorded = approvals.decide(run, request.stage, request.by, comment, txn.ctx, approved=approved)
+        fields: dict[str, Any] = {"already_decided": not is_recorded}
+        return self.reply_type(**fields)
 
 
 class Approve(ApprovalDecision[wire.ApproveStageResponse]):
     reply_type = wire.ApproveStageResponse
 
-    def apply(self, txn: Transaction) -> None:
-        self.decide_stage(txn, self.request.comment, approved=True)
+    def apply(self, txn: Transaction) -> wire.ApproveStageResponse:
+        return self.decide_stage(txn, self.request.comment, approved=True)
 
 
 class Reject(ApprovalDecision[wire.RejectStageResponse]):
     reply_type = wire.RejectStageResponse
 
-    def apply(self, txn: Transaction) -> None:
-        self.decide_stage(txn, self.request.reason, approved=False)
+    def apply(self, txn: Transaction) -> wire.RejectStageResponse:
+        return self.decide_stage(txn, self.request.reason, approved=False)
 
 
 class Pause(ChangesOpenStages[wire.PauseRunResponse]):

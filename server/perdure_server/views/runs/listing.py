@@ -7,6 +7,8 @@ the page is short or empty, and its token says where to continue.
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -20,7 +22,9 @@ from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.ids import Ids
 from perdure_server.core.model.run import Run
 from perdure_server.core.runs.causes import REJECTION
+from perdure_server.masking.masker import Masker
 from perdure_server.store import tables
+from perdure_server.store.errors import Damaged
 from perdure_server.store.queries import run_reads
 from perdure_server.views import stage_rows
 from perdure_server.views.reader import ViewReader
@@ -77,7 +81,7 @@ class _Filter(NamedTuple):
 
 def list_runs(reader: ViewReader, request: wire.ListRunsRequest) -> wire.ListRunsResponse:
     size = page_size(request.page_size, default=_DEFAULT_PAGE, largest=_LARGEST_PAGE)
-    ids, resume_before = _matching(reader, _filters(reader, request), _id_range(request), size + 1)
+    ids, resume_before = _matching_as_shown(reader, request, _id_range(request), size + 1)
 
     response = wire.ListRunsResponse(runs=fitting(_summaries(reader, ids[:size])))
     response.next_page_token = response.runs[-1].id if len(response.runs) < len(ids) else resume_before
@@ -109,16 +113,34 @@ def matching_versions(
     reader: ViewReader, request: wire.ListRunsRequest, *, with_rejected: bool = True
 ) -> dict[str, int]:
     """Return the version of each of the newest `page_size` matching runs, by id, with no limit on the scan."""
-    filters, id_range = _filters(reader, request), _id_range(request)
-    found: list[str] = []
-    while id_range.before and len(found) < request.page_size:
-        ids, resume_before = _matching(reader, filters, id_range, request.page_size - len(found))
-        found += ids
-        id_range = id_range._replace(before=resume_before)
+    id_range, found = _id_range(request), dict[str, int]()
+    while id_range.before and (count := request.page_size - len(found)):
+        ids, resume_before = _matching_as_shown(reader, request, id_range, count)
+        found |= {
+            run.id: run.version for run in _runs(reader, ids) if with_rejected or run.failed_type != REJECTION
+        }
+        id_range = id_range._replace(before=ids[-1] if len(ids) == count else resume_before)
+    return found
 
-    return {
-        run.id: run.version for run in _runs(reader, found) if with_rejected or run.failed_type != REJECTION
-    }
+
+def _matching_as_shown(
+    reader: ViewReader, request: wire.ListRunsRequest, id_range: _IdRange, count: int
+) -> tuple[list[str], str]:
+    """Like `_matching`, but a part of an idempotency key must also be in that key as it is shown.
+
+    Otherwise a secret that is masked in the key could be found out letter by letter.
+    """
+    filters, part = _filters(reader, request), request.idempotency_key_part.lower()
+    if not part:
+        return _matching(reader, filters, id_range, count)
+
+    def shows_part(run: Run) -> bool:
+        with suppress(Damaged):
+            return part in Masker.of_run(reader.connection, run.id).text(run.idempotency_key or "").lower()
+        return False
+
+    ids, resume_before = _matching(reader, filters, id_range, _MOST_RUNS_SCANNED * len(RunStatus))
+    return [run.id for run in islice(filter(shows_part, _runs(reader, ids)), count)], resume_before
 
 
 def _matching(

@@ -6,6 +6,7 @@ from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.store.queries import policies as stored
 from perdure_server.views.reader import ViewReader
+from perdure_server.wording import counted
 
 
 def holder(reader: ViewReader, run: Run, stage: Stage) -> str | None:
@@ -42,7 +43,7 @@ def why_held(reader: ViewReader, limiter_name: str, show_time: Callable[[float],
             if any(limiter.leases.values())
             else f"a probe goes at {show_time(limiter.cooldown_ends_at(policy))}"
         )
-        return f"its breaker is open after {limiter.failures} failures in a row; {probe}"
+        return f"its breaker is open after {counted(limiter.failures, 'failure')} in a row; {probe}"
     if policy.rate is not None and limiter.start_count >= policy.rate.max_starts:
         until = show_time(limiter.starts[0][0] + policy.rate.per)
         return f"its rate of {policy.rate.max_starts} in {policy.rate.per:g} s is used up until {until}"

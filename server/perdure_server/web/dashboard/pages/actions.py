@@ -14,7 +14,7 @@ from perdure._shared.errors import Conflict, InvalidRequest, NotFound, PerdureEr
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.views.replies import timestamp
-from perdure_server.views.runs import decisions, run_views
+from perdure_server.views.runs import run_views
 from perdure_server.views.runs.stage_page import StageAddress, read_stage_page
 from perdure_server.web.dashboard import filters
 from perdure_server.web.dashboard.formats import enum_name
@@ -68,9 +68,8 @@ async def act(req: PageRequest) -> Response:
     if req.form is not None:
         try:
             done = await _do(req, name, req.form, stage)
-            if name in ("approve", "reject") and stage and await _came_second(req, req.form, stage):
-                return redirect(link(f"/runs/{req.run_id}", done=f"{name}_again", decided=stage.position))
-            return redirect(link(f"/runs/{req.run_id}", done=done))
+            decided = position if done.endswith("_again") else None
+            return redirect(link(f"/runs/{req.run_id}", done=done, decided=decided))
         except (InvalidRequest, Conflict, Unavailable) as error:
             refusal = error
             run, stage = await _read(req, position)
@@ -112,16 +111,9 @@ async def _do(req: PageRequest, name: str, form: QueryParams, stage: run_pb2.Sta
         request.seen_version = seen_version
 
     response = await req.call(action.method, request)
+    if name in ("approve", "reject") and response.already_decided:
+        return f"{name}_again"
     return enum_name(response, "result").lower() if name == "signal" else name
-
-
-async def _came_second(req: PageRequest, form: QueryParams, stage: run_pb2.StageView) -> bool:
-    """Return whether a decision only repeated an earlier one, which the server accepts without recording it.
-
-    `stage` was read before the decision was sent, so another person's decision may have come in between.
-    """
-    sent = decisions.SentDecision(req.run_id, stage.position, _text(form, "by"), _text(form, "note"))
-    return stage.HasField("decision") or await req.view(decisions.has_another, sent)
 
 
 async def _preview(req: PageRequest, stage: str) -> dict[str, Any]:

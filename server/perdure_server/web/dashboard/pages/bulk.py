@@ -8,12 +8,13 @@ import asyncio
 from collections.abc import Iterable
 from functools import partial
 from itertools import starmap
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from starlette.responses import Response
 
 from perdure._shared import validation
-from perdure._shared.errors import NotFound, PerdureError
+from perdure._shared.errors import NotFound, PerdureError, Unavailable
 from perdure.v1 import run_pb2
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.core.runs.causes import REJECTION
@@ -58,8 +59,14 @@ async def act(req: PageRequest) -> Response:
     counted = [
         (run_id, filters.parse_version(seen)) for run_id, _, seen in (each.partition("@") for each in ids)
     ]
-    refused = await _apply(req, _ACTIONS[name], counted, req.form.get("request_id", ""))
-    return await req.render("bulk_done.html", **shown, done=len(ids) - len(refused), refused=refused)
+    # Runs of one key are rerun in their first order. They are cancelled last first, so that no queued one begins.
+    counted.sort(key=itemgetter(0), reverse=name == "cancel")
+    errors = await _apply(req, _ACTIONS[name], counted, req.form.get("request_id", ""))
+    unanswered = {run_id: str(error) for run_id, error in errors.items() if isinstance(error, Unavailable)}
+    refused = {run_id: str(error) for run_id, error in errors.items() if run_id not in unanswered}
+    return await req.render(
+        "bulk_done.html", **shown, done=len(ids) - len(errors), refused=refused, unanswered=unanswered
+    )
 
 
 def offered(req: PageRequest, request: wire.ListRunsRequest) -> list[str]:
@@ -119,9 +126,9 @@ async def _summaries(
 
 async def _apply(
     req: PageRequest, action: Action, counted: list[tuple[str, int | None]], request_id: str
-) -> dict[str, str]:
-    """Apply the action to each run. Return the message of each refusal, by run id."""
-    refused = {}
+) -> dict[str, PerdureError]:
+    """Apply the action to each run. Return the errors, by run id."""
+    errors = {}
 
     async def apply(run_id: str, version: int | None) -> None:
         try:
@@ -130,8 +137,8 @@ async def _apply(
             )
             await req.call(action.method, request)
         except PerdureError as error:
-            refused[run_id] = str(error)
+            errors[run_id] = error
 
     for start in range(0, len(counted), _BATCH_RUNS):
         await asyncio.gather(*starmap(apply, counted[start : start + _BATCH_RUNS]))
-    return refused
+    return errors

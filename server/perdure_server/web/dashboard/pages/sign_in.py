@@ -8,7 +8,7 @@ import re
 import secrets
 import zlib
 
-from starlette.requests import Request
+from starlette.requests import Request, cookie_parser
 from starlette.responses import Response
 
 from perdure._shared.enums import Role
@@ -101,7 +101,10 @@ async def _why_signed_out(req: PageRequest) -> str | None:
 
 
 def _session_of(request: Request) -> str | None:
-    cookie = request.cookies.get(_cookie_name(request))
+    # A dashboard at a shorter path of this host has a cookie of the same name. Browsers send the longest path's first,
+    # and the parser keeps the last.
+    pairs = request.headers.get("cookie", "").split(";")
+    cookie = cookie_parser(";".join(reversed(pairs))).get(_cookie_name(request))
     return api_keys.digest_of(cookie) if cookie else None
 
 
