@@ -95,5 +95,5 @@ def _decide(txn: Transaction, command: Command[Any], part: Part) -> Outcome:
 
 def _refuse_if_lost(txn: Transaction, command: Command[Any]) -> None:
     """Refuse a command if one of its parts was committed before an outage or a failover, which may have lost it."""
-    if any(part.committed_in not in (None, txn.timeline) for part in command.parts()):
+    if any(part.may_be_lost(txn) for part in command.parts()):
         raise Unavailable("the server's database was away while this request was being stored")

@@ -83,6 +83,10 @@ class Part:
         if not self.can_be_skipped():
             raise DataLoss(txn.loader.damaged[run_id])
 
+    def may_be_lost(self, txn: Transaction) -> bool:
+        """Whether the part was committed before an outage or a failover, which may have lost that commit."""
+        return self.committed_in not in (None, txn.timeline)
+
     def can_be_skipped(self) -> bool:
         """Whether the part may count as done, without being decided, when its run is locked."""
         return False

@@ -41,9 +41,7 @@ def from_refusal(error: InvalidRequest) -> Failure:
 
 def describe(failure: Failure) -> run_pb2.Error:
     """Convert a worker's failure to an error of bounded size. Invalid parts are cut or dropped, never refused."""
-    code = (
-        truncation.cut_name(validation.CONTROL_CHARACTERS.sub("?", failure.code)) or ErrorCode.HANDLER_FAILED
-    )
+    code = as_name(failure.code) or ErrorCode.HANDLER_FAILED
     final = code in _NEVER_RETRIED or (failure.HasField("retryable") and not failure.retryable)
 
     message, details = failure.message, failure.details_json
@@ -63,6 +61,11 @@ def describe(failure: Failure) -> run_pb2.Error:
             name[: limits.NAME_LENGTH] for name in failure.exception_types[:_MAX_EXCEPTION_TYPES]
         ],
     )
+
+
+def as_name(text: str) -> str:
+    """Make a worker's text fit to be stored and searched as a name: short, and with no control characters."""
+    return truncation.cut_name(validation.CONTROL_CHARACTERS.sub("?", text))
 
 
 def stored(failure: Failure) -> bytes:

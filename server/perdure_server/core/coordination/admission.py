@@ -32,7 +32,7 @@ def needed_queues(run: Run, ctx: DecisionContext) -> list[str]:
     if run.status.is_terminal:
         return []
     of_key = [name] if (name := run.key_queue) else []
-    if run.is_waiting and run.starts_at > max(ctx.now, run.created_at):
+    if run.is_waiting and run.is_delayed(ctx.now):
         # If the start did not join the key's queue, the run does so only when it is due.
         return of_key if run.has_key_slot or run.queue == name else list(map(queue_of_delayed, of_key))
     return of_key + ctx.policies.run_queues(run) if ctx.policies else of_key
@@ -52,7 +52,7 @@ def may_begin(run: Run, ctx: DecisionContext) -> bool:
         run.is_waiting
         and admission is not None
         and not admission.is_replaced
-        and run.starts_at <= max(ctx.now, run.created_at)
+        and not run.is_delayed(ctx.now)
         and all(name in admission.slots for name in needed_queues(run, ctx))
     )
 
@@ -68,7 +68,7 @@ def update(run: Run, admission: Admission, store: CoordinationStore, ctx: Decisi
         _release(run, admission, store.queue(run.app, name), store, ctx)
     missing = [name for name in needed if name not in admission.slots]
     if run.queue is not None and [run.queue] != missing[:1]:
-        _move_on(run, admission, missing[:1], store, ctx)
+        _stop_waiting(run, missing[:1], store, ctx)
 
     for name in missing:
         if run.queue is None:
@@ -166,7 +166,7 @@ def require_followed_up(run: Run) -> None:
 
 def _is_still_delayed(run: Run, ctx: DecisionContext) -> bool:
     """Return whether the run waits out its delay. The time alone does not tell, since the clock can go back."""
-    return run.starts_at > max(ctx.now, run.created_at) and all(
+    return run.is_delayed(ctx.now) and all(
         stage.status is StageStatus.PENDING
         or (stage.status is StageStatus.SLEEPING and stage.due_at == run.starts_at)
         for stage in run.stages.values()
@@ -208,10 +208,8 @@ def _release(
         ctx.follow_up(successor)
 
 
-def _move_on(
-    run: Run, admission: Admission, following: list[str], store: CoordinationStore, ctx: DecisionContext
-) -> None:
-    """Take the run out of its queue. It does not escape a start that replaces it, whether that came before or after."""
+def _stop_waiting(run: Run, following: list[str], store: CoordinationStore, ctx: DecisionContext) -> None:
+    """Take the run out of its queue. If a start has replaced the runs there, this one is still cancelled."""
     queue = store.queue(run.app, run.queue or "")
     # Reading a queue may raise `NotYet`, so the next ones are read before anything is changed.
     for name in following:

@@ -86,7 +86,7 @@ def begin(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         return
 
     stage.began_at = stage.began_at or ctx.now
-    if run.starts_at > max(ctx.now, run.created_at):
+    if run.is_delayed(ctx.now):
         transitions.move(run, stage, StageStatus.SLEEPING, ctx, due_at=run.starts_at)
     else:
         stage.kind.begin(run, stage, ctx)

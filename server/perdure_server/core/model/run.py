@@ -260,6 +260,10 @@ class Run:
         stage_bytes = max(self.stage_bytes, self.stage_count * STAGE_BYTES)
         return STAGE_BYTES + stage_bytes + self.unread_count * _SIGNAL_BYTES + self.context_size
 
+    def is_delayed(self, now: float) -> bool:
+        """Return whether the run's start is yet to come. A clock that goes back delays no run that had no delay."""
+        return self.starts_at > max(now, self.created_at)
+
     def index(self, stages: Sequence[Stage]) -> None:
         """Add stages to the run and to its indexes. They must be given in order of position."""
         kept = []

@@ -139,6 +139,11 @@ class Workflow:
     # The finished steps whose outcomes have no entry yet, as a heap of `(Step.arrival, position)`.
     held_outcomes: list[tuple[float, int]] | None = None
 
+    @property
+    def has_seen_cancel(self) -> bool:
+        """Whether the code has got the cancel entry, in a turn that was accepted."""
+        return 0 < self.cancel_entry <= self.consumed
+
     def request_cancel(self, now: float) -> None:
         self.cancel_state, self.cancel_entry, self.asked_to_stop_at = CancelState.REQUESTED, 0, now
 

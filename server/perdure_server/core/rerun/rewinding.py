@@ -177,11 +177,7 @@ def _first_entry_without(owner: Stage, workflow: Workflow, step: Step) -> int | 
 def _saw_cancel(stage: Stage) -> bool:
     """Return whether the workflow's code got `CancelledError`, for any reason but its own timeout or a limit."""
     workflow = stage.workflow
-    return (
-        workflow is not None
-        and stage.stop_reason != StopReason.FAIL
-        and 0 < workflow.cancel_entry <= workflow.consumed
-    )
+    return workflow is not None and workflow.has_seen_cancel and stage.stop_reason != StopReason.FAIL
 
 
 def _failed_to_compensate(stage: Stage) -> bool:

@@ -2,9 +2,9 @@
 
 import re
 
-from perdure._shared import truncation, validation
 from perdure._shared.enums import StageStatus
 from perdure.v1.run_pb2 import Decision, Error
+from perdure_server.core.attempts.failures import as_name
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 
@@ -27,9 +27,9 @@ def note(run: Run, failed: Stage) -> None:
     frames = _FRAME.findall(error.traceback)
     run.failed_step = failed.handler
     run.failed_type = (
-        REJECTION if is_rejection else _as_name(next(iter(error.exception_types), "").rpartition(".")[2])
+        REJECTION if is_rejection else as_name(next(iter(error.exception_types), "").rpartition(".")[2])
     )
-    run.failed_place = _as_name(":".join(frames[-1])) if frames else ""
+    run.failed_place = as_name(":".join(frames[-1])) if frames else ""
 
 
 def forget(run: Run) -> None:
@@ -49,7 +49,3 @@ def _step_that_failed(run: Run, stage: Stage) -> Stage | None:
 
 def _error_of(stage: Stage) -> Error:
     return Error.FromString(stage.error or b"")
-
-
-def _as_name(text: str) -> str:
-    return truncation.cut_name(validation.CONTROL_CHARACTERS.sub("?", text))

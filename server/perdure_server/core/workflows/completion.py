@@ -36,10 +36,9 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], ctx: Dec
         stage.step.arrival = last.step.arrival
 
     # If the code continues as new before it has seen its cancel entry, the restarted code is cancelled instead.
-    saw_cancel = 0 < workflow.cancel_entry <= workflow.consumed
     if turn.HasField("failure"):
         _record_failure(run, stage, workflow, turn, ctx)
-    elif turn.HasField("continue_input_json") and not saw_cancel:
+    elif turn.HasField("continue_input_json") and not workflow.has_seen_cancel:
         transitions.record_attempt(run, stage, AttemptOutcome.SUCCEEDED, ctx)
         workflow.restart = Restart.CONTINUE
     else:

@@ -84,6 +84,13 @@ class Command(Part, Generic[Answer]):
         return None
 
 
+class Acknowledged(Command[bool]):
+    """A command that has no result. Its answer is True, which only says that it has been committed."""
+
+    def answer(self, txn: Transaction) -> bool:
+        return True
+
+
 class Withdraw(Command[None]):
     """Ends another command's wait, if that command is still waiting. It needs no transaction, and gets no answer."""
 

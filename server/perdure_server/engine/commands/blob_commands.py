@@ -1,18 +1,13 @@
 """The commands that change the rows of blobs. None of them touches the blob store, which may be slow."""
 
 from perdure._shared.errors import Conflict, NotFound
-from perdure_server.engine.commands.base import Command
+from perdure_server.engine.commands.base import Acknowledged, Command
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store.blobs.blob_store import ID_OBJECT
 from perdure_server.store.queries import blob_references, blobs
 from perdure_server.store.queries.blobs import READY, UPLOADING, BlobRow
 
 UPLOAD_IDLE_SECONDS = 3600
-
-
-class BlobCommand(Command[bool]):
-    def answer(self, txn: Transaction) -> bool:
-        return True
 
 
 class Begin(Command[str]):
@@ -38,7 +33,7 @@ class Begin(Command[str]):
         return self._upload_id
 
 
-class _OfUpload(BlobCommand):
+class _OfUpload(Acknowledged):
     def __init__(self, app: str, upload_id: str) -> None:
         super().__init__(app)
         self._upload_id = upload_id
@@ -61,7 +56,7 @@ class Cancel(_OfUpload):
             blobs.mark_for_deletion(txn.connection, [upload.id])
 
 
-class Finish(BlobCommand):
+class Finish(Acknowledged):
     """Makes a checked upload the blob's stored copy, in place of any earlier one."""
 
     def __init__(self, upload: BlobRow) -> None:
@@ -79,7 +74,7 @@ class Finish(BlobCommand):
         blobs.set_status(connection, [upload.id], READY, None)
 
 
-class Release(BlobCommand):
+class Release(Acknowledged):
     def __init__(self, app: str, holder: str) -> None:
         super().__init__(app)
         self._holder = holder

@@ -117,5 +117,5 @@ class CallEntity(Command[tuple[CallEntityResponse, RunState]]):
 
 def _refuse_if_lost(call: Part, txn: Transaction) -> None:
     """Have the caller send the call again, if the database may have lost it and given its number to another."""
-    if call.committed_in not in (None, txn.timeline):
+    if call.may_be_lost(txn):
         raise Unavailable("the server's database was away while the call was waiting")

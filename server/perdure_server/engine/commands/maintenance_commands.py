@@ -6,7 +6,7 @@ from perdure_server.core.api_keys import Key
 from perdure_server.core.attempts import concurrency_slots
 from perdure_server.core.ids import Ids
 from perdure_server.core.runs import control
-from perdure_server.engine.commands.base import Command
+from perdure_server.engine.commands.base import Acknowledged, Command
 from perdure_server.engine.transaction import Transaction
 from perdure_server.store.encryption import state
 from perdure_server.store.queries import keys, live_workers, offered_handlers, operations, purging, run_reads
@@ -64,7 +64,7 @@ def _purge_runs(txn: Transaction, before: float) -> int:
     return count
 
 
-class PublishWorkers(Command[bool]):
+class PublishWorkers(Acknowledged):
     """Stores the list of this server's live workers for the other servers to read. The list expires after `seconds`."""
 
     def __init__(self, server: str, by_app: Mapping[str, Sequence[LiveWorker]], seconds: float) -> None:
@@ -74,11 +74,10 @@ class PublishWorkers(Command[bool]):
     def decide(self, txn: Transaction) -> None:
         live_workers.replace(txn.connection, self._server, self._by_app, txn.ctx.now + self._seconds)
 
-    def answer(self, txn: Transaction) -> bool:
-        return True
 
+class RecordOffers(Acknowledged):
+    """Stores when this server's workers last offered each handler."""
 
-class RecordOffers(Command[bool]):
     def __init__(self, offers: offered_handlers.Offers) -> None:
         super().__init__("")
         self._offers = offers
@@ -86,11 +85,8 @@ class RecordOffers(Command[bool]):
     def decide(self, txn: Transaction) -> None:
         offered_handlers.record(txn.connection, self._offers)
 
-    def answer(self, txn: Transaction) -> bool:
-        return True
 
-
-class RevokeAgain(Command[bool]):
+class RevokeAgain(Acknowledged):
     """Revokes a key again, after a failover or a restore has lost the first revocation."""
 
     def __init__(self, key: Key) -> None:
@@ -100,11 +96,8 @@ class RevokeAgain(Command[bool]):
     def decide(self, txn: Transaction) -> None:
         keys.revoke(txn.connection, self._key.id, None, self._key.revoked_at or txn.ctx.now)
 
-    def answer(self, txn: Transaction) -> bool:
-        return True
 
-
-class ObjectToKey(Command[bool]):
+class ObjectToKey(Acknowledged):
     """Tells a rekey why this server could not use the key that it has proposed."""
 
     def __init__(self, key_id: str, reason: str) -> None:
@@ -113,6 +106,3 @@ class ObjectToKey(Command[bool]):
 
     def decide(self, txn: Transaction) -> None:
         state.object_to(txn.connection, self._key_id, self._reason)
-
-    def answer(self, txn: Transaction) -> bool:
-        return True

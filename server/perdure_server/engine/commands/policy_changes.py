@@ -19,7 +19,7 @@ from perdure_server.core.costs import LINE_COST, STAGE_COST, VISIT_COST
 from perdure_server.core.graph import fair_queue
 from perdure_server.core.policies.limiter import Limiter
 from perdure_server.core.policies.rules import split_limiter
-from perdure_server.engine.commands.base import Command
+from perdure_server.engine.commands.base import Acknowledged, Command
 from perdure_server.engine.coordination.store import Store
 from perdure_server.engine.parts import Part
 from perdure_server.engine.transaction import Transaction
@@ -63,7 +63,7 @@ def interrupted(now: float) -> Script:
         yield from script(*change)
 
 
-class CountRunningAttempts(Command[bool]):
+class CountRunningAttempts(Acknowledged):
     """Adds running attempts to those of the policy's limiters that now apply to them."""
 
     def __init__(self, app: str, name: str, stage_keys: Sequence[tuple[str, int]]) -> None:
@@ -78,9 +78,6 @@ class CountRunningAttempts(Command[bool]):
             limiter.reconcile(
                 txn.ctx.policies.of_limiter(self.app, limiter.name), [*limiter.leases, *running[limiter.name]]
             )
-
-    def answer(self, txn: Transaction) -> bool:
-        return True
 
 
 class PruneLimiters(Command[str]):
@@ -126,7 +123,7 @@ class _ReleaseInRun(Part):
                 fair_queue.move_to_limiter(run, stage, "", txn.ctx)
 
 
-class ReleaseHeldStages(Command[bool]):
+class ReleaseHeldStages(Acknowledged):
     """Returns stages to their handlers' queues if they are held at a limiter that no longer applies to them."""
 
     def __init__(self, app: str, name: str, run_ids: Sequence[str]) -> None:
@@ -135,9 +132,6 @@ class ReleaseHeldStages(Command[bool]):
 
     def parts(self) -> Sequence[Part]:
         return self._parts
-
-    def answer(self, txn: Transaction) -> bool:
-        return True
 
 
 class _UpdateAdmissionOfRun(Part):
@@ -149,7 +143,7 @@ class _UpdateAdmissionOfRun(Part):
             admission.apply_policy_change(run, Store(txn), txn.ctx)
 
 
-class UpdateAdmission(Command[bool]):
+class UpdateAdmission(Acknowledged):
     """Gives runs the slots and the places in queues that the present `open_runs` limits call for."""
 
     def __init__(self, app: str, run_ids: Sequence[str]) -> None:
@@ -159,20 +153,14 @@ class UpdateAdmission(Command[bool]):
     def parts(self) -> Sequence[Part]:
         return self._parts
 
-    def answer(self, txn: Transaction) -> bool:
-        return True
 
-
-class FinishChange(Command[bool]):
+class FinishChange(Acknowledged):
     def __init__(self, app: str, name: str, changed_at: float) -> None:
         super().__init__(app)
         self._name, self._changed_at = name, changed_at
 
     def decide(self, txn: Transaction) -> None:
         policies.finish_change(txn.connection, self.app, self._name, self._changed_at)
-
-    def answer(self, txn: Transaction) -> bool:
-        return True
 
 
 def _take(txn: Transaction, app: str, names: Sequence[str]) -> list[Limiter]:

@@ -9,7 +9,7 @@ from perdure_server.core.model.route import parse
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage
 from perdure_server.core.rerun import reruns
-from perdure_server.engine.commands.base import Command
+from perdure_server.engine.commands.base import Acknowledged
 from perdure_server.engine.parts import Part
 from perdure_server.engine.transaction import Transaction
 
@@ -39,7 +39,7 @@ def give_up(run: Run, stage: Stage, txn: Transaction) -> None:
     reruns.finish_pending_rerun(run, txn.ctx)
 
 
-class Reroute(Command[bool]):
+class Reroute(Acknowledged):
     """Makes one of the changes above to those of the stages that still have this route. A STALLED one has none."""
 
     def __init__(self, app: str, change: Change, route: str, stages: Iterable[tuple[str, int]]) -> None:
@@ -48,9 +48,6 @@ class Reroute(Command[bool]):
 
     def parts(self) -> Sequence[Part]:
         return self._parts
-
-    def answer(self, txn: Transaction) -> bool:
-        return True
 
 
 class _Rerouting(Part):

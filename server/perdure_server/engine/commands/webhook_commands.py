@@ -7,7 +7,7 @@ from perdure._shared.truncation import quoted
 from perdure.v1 import pipeline_pb2, run_service_pb2
 from perdure.v1 import web_service_pb2 as wire
 from perdure_server.core.coordination import successors
-from perdure_server.engine.commands.base import Command, Mutation
+from perdure_server.engine.commands.base import Acknowledged, Mutation
 from perdure_server.engine.commands.run_commands import Start
 from perdure_server.engine.coordination.store import Store
 from perdure_server.engine.transaction import Transaction
@@ -68,7 +68,7 @@ class Deliver(Start):
         return reply
 
 
-class ListDelivery(Command[bool]):
+class ListDelivery(Acknowledged):
     def __init__(self, app: str, webhook: str, delivery: wire.Delivery) -> None:
         super().__init__(app)
         self._webhook, self._delivery = webhook, delivery
@@ -81,6 +81,3 @@ class ListDelivery(Command[bool]):
             )
             outcome = wire.DeliveryOutcome.Name(self._delivery.outcome).removeprefix("DELIVERY_OUTCOME_")
             txn.ctx.changes.deliveries.append((self.app, self._webhook, DeliveryOutcome(outcome)))
-
-    def answer(self, txn: Transaction) -> bool:
-        return True

@@ -173,7 +173,7 @@ class _Pass:
 
         # A step above may have given the run more to do, such as by ending it.
         if run.id not in ctx.changes.follow_ups:
-            is_early = run.is_waiting and run.starts_at > max(ctx.now, run.created_at)
+            is_early = run.is_waiting and run.is_delayed(ctx.now)
             run.follow_up_at = run.starts_at if is_early else None
             ctx.touch(run)
         self._txn.has_followed_up = True
