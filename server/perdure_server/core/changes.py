@@ -20,9 +20,12 @@ AttemptKey = tuple[str, int, int]
 
 
 class Transfer(Enum):
+    """Whether an `Inheritance` is between two runs, or between a run and an entity's state."""
+
     BETWEEN_RUNS = auto()
     # The heir is an entity's state, which `Inheritance.given` has replaced.
     TO_STATE = auto()
+    # The source is an entity's state.
     FROM_STATE = auto()
 
 

@@ -89,7 +89,7 @@ def _decide(txn: Transaction, command: Command[Any], part: Part) -> Outcome:
     if part.refusal is not None:
         raise part.refusal
     for run_id in txn.loader.damaged.keys() & part.run_ids if txn.loader.damaged else ():
-        part.meet_damage(txn, run_id)
+        part.handle_damaged_run(txn, run_id)
     return txn.decide(part)
 
 

@@ -78,7 +78,7 @@ class Part:
         This method and `cost` may also raise `NotYet`, which blocks the part.
         """
 
-    def meet_damage(self, txn: Transaction, run_id: str) -> None:
+    def handle_damaged_run(self, txn: Transaction, run_id: str) -> None:
         """Refuse the part, since one of its runs can't be decrypted. A part that can do without the run may return."""
         if not self.can_be_skipped():
             raise DataLoss(txn.loader.damaged[run_id])

@@ -64,7 +64,7 @@ class Writer:
         return self._thread.is_alive()
 
     @property
-    def is_well(self) -> bool:
+    def is_healthy(self) -> bool:
         """Whether the thread is running and the database is accepting its commits."""
         return self.is_alive and not self._engine.in_outage and time.monotonic() < self._hung_at
 

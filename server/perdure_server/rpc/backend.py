@@ -52,7 +52,7 @@ class Backend:
 
     @property
     def is_ready(self) -> bool:
-        return self.writer.is_well and not self.is_closing
+        return self.writer.is_healthy and not self.is_closing
 
     async def ask(
         self, caller: Caller, command: Command[Answer], wait_seconds: float | None = None

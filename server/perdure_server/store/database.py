@@ -161,7 +161,7 @@ class Database:
             yield connection
 
     @contextmanager
-    def apart(self) -> Iterator[sa.Connection]:
+    def separate_connection(self) -> Iterator[sa.Connection]:
         """Open a separate connection to PostgreSQL, on which each statement commits by itself."""
         assert isinstance(self._url, urls.PostgresqlUrl)
         engine = postgresql.engine(self._url, pool_size=1, isolation_level="AUTOCOMMIT")
@@ -176,7 +176,7 @@ class Database:
         if self.path is not None:
             sqlite.vacuum(self.path)
             return
-        with self.apart() as connection:
+        with self.separate_connection() as connection:
             connection.exec_driver_sql(
                 f"VACUUM ANALYZE {', '.join(each.name for each in state.ENCRYPTED_TABLES)}"
             )

@@ -102,7 +102,7 @@ BREAKAGES = [
     ("keys", admission, "_has_free_slot", always_free, "two runs of a key overlap"),
     ("keys", Store, "first_waiting", second_first, "got its key out of order"),
     ("keys", admission, "_leave", leave_uncounted, "queues are not those of the runs|miscounts its runs"),
-    ("keys", starts, "run_to_meet", nothing, "passed over its key's open run"),
+    ("keys", starts, "deciding_run", nothing, "passed over its key's open run"),
     ("keys", starts, "_create", replace_nothing, "a replaced run is not being cancelled"),
     ("keys", FollowUps, "note_left", never_due, "a follow-up is overdue"),
     ("open_runs", admission, "_has_free_slot", one_slot_too_many, "open_runs limit is exceeded"),

@@ -91,14 +91,14 @@ def start(request: Start, store: CoordinationStore, ctx: DecisionContext) -> Sta
     return Started(run.id, existed=run is not prepared.run)
 
 
-def likely_to_meet(request: Start, queue: AdmissionQueue) -> str | None:
-    """Return the id of the run that `run_to_meet` reads first."""
+def likely_deciding_run_id(request: Start, queue: AdmissionQueue) -> str | None:
+    """Return the id of the run that `deciding_run` reads first."""
     if request.pipeline.HasField("debounce"):
         return queue.window
     return queue.holder if request.if_open in (IF_OPEN_FAIL, IF_OPEN_USE) else None
 
 
-def run_to_meet(
+def deciding_run(
     request: Start, queue: AdmissionQueue, store: CoordinationStore, ctx: DecisionContext
 ) -> Run | None:
     """Return the key's open run that decides what the start does, if there is one.
@@ -124,7 +124,7 @@ def _current_run(request: Start, queue: AdmissionQueue, store: CoordinationStore
 
     run = existing_run(store, queue.app, queue.holder)
     admission.require_followed_up(run)
-    if request.if_open == IF_OPEN_USE and is_on_its_way_out(run, queue):
+    if request.if_open == IF_OPEN_USE and is_being_cancelled(run, queue):
         delayed = store.queue(queue.app, queue_of_delayed(queue.name))
         following = _first_staying(queue, store) or _first_staying(delayed, store)
         return following or (None if request.pipeline.HasField("signal") else run)
@@ -142,7 +142,8 @@ def _first_staying(queue: AdmissionQueue, store: CoordinationStore) -> Run | Non
     return None
 
 
-def is_on_its_way_out(holder: Run, queue: AdmissionQueue) -> bool:
+def is_being_cancelled(holder: Run, queue: AdmissionQueue) -> bool:
+    """Return whether the run that has the key is being cancelled, or is about to be since a start has replaced it."""
     return holder.status is RunStatus.CANCELLING or queue.holder_ticket <= queue.replaced_to
 
 
@@ -157,7 +158,7 @@ def _start_with_key(
     payload = hints.attach(signal.payload_json, signal.payload_hints)
     if payload:
         hints.check(payload, "the signal's payload")
-    run = run_to_meet(request, queue, store, ctx)
+    run = deciding_run(request, queue, store, ctx)
 
     if pipeline.HasField("debounce"):
         return _debounce(request, prepared, run, queue, store, ctx)

@@ -4,8 +4,6 @@ Each such step has a *watch*, a row that the other run's follow-up finds. The st
 that deletes the watch.
 """
 
-from contextlib import suppress
-
 from perdure._shared.enums import ErrorCode, RunStatus
 from perdure._shared.errors import InvalidRequest, NotFound, PerdureError
 from perdure.v1 import run_pb2
@@ -47,12 +45,11 @@ def relay(target: Run, store: CoordinationStore, ctx: DecisionContext) -> None:
     has_ended, is_done = target.status.is_terminal, True
     for watch in store.watches(target, None if has_ended else target.unrelayed_calls):
         store.check_budget()
-        was_relayed = False
         # One locked run must not keep the other runs waiting.
-        with suppress(NotYet):
+        try:
             _relay_one(watch, target, store, ctx)
-            was_relayed = True
-        is_done &= was_relayed
+        except NotYet:
+            is_done = False
     if not is_done:
         raise NotYet
 

@@ -76,7 +76,8 @@ class Admission:
     # The rest is about the signals that are sent with starts. See `coordination/successors.py`. `has_definition` says
     # that the run's pipeline is stored, as its DEFINITION payload.
     has_definition: bool = False
-    # If the run is a successor: how many signals it began with, which have the first numbers.
+    # How many of the run's first signals start no successor if they all stay unread. They are those that a successor
+    # began with, or the one that is a webhook's delivery and also the run's input.
     inherited_signals: int = 0
     needs_successor: bool = False
     successor: str | None = None

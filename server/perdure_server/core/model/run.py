@@ -27,7 +27,7 @@ _SIGNAL_BYTES = 512
 
 @dataclass(slots=True)
 class RunQueue:
-    """A run's READY stages that have the same handler, priority and limiter. See `graph/fair_queue.py`."""
+    """A run's READY stages that have the same route, priority and limiter. See `graph/fair_queue.py`."""
 
     # The position of the one stage in this queue that is offered to workers. The other stages wait behind it.
     first: int
@@ -223,7 +223,7 @@ class Run:
     # For a workflow's position, an ordered set of the positions of the waits in its child workflows, at any
     # depth, that have taken a signal which the child's code may not have seen yet. See `workflows/history.py`.
     descendant_signal_waits: dict[int, dict[int, None]] = field(default_factory=dict)
-    # The run's READY stages, in one queue for each handler, priority and limiter. See `graph/fair_queue.py`.
+    # The run's READY stages, in one queue for each route, priority and limiter. See `graph/fair_queue.py`.
     run_queues: dict[RunQueueKey, RunQueue] = field(default_factory=dict)
     # The positions of the steps whose requests to other runs are yet to be sent, and of those that wait for another
     # run. A step stays in these sets until a reader finds that it no longer belongs there.

@@ -160,8 +160,8 @@ def apply(
         child, step = numbered(run, stage, number)
         step.is_shielded = True
         ctx.touch(run, child)
-    for new, place, child in zip(turn.steps, planned, added, strict=True):
-        _end_if_decided(run, workflow, child, new, place.former, ctx)
+    for new, planned_step, child in zip(turn.steps, planned, added, strict=True):
+        _end_if_decided(run, workflow, child, new, planned_step.former, ctx)
     if workflow.stopping_steps is not None:
         workflow.stopping_steps += [child.position for child in added]
 

@@ -71,7 +71,7 @@ class Notifier:
     def _run_with_reconnects(self, job: Callable[[sa.Connection], None]) -> None:
         while not self._stopped:
             try:
-                with self._database.apart() as connection:
+                with self._database.separate_connection() as connection:
                     job(connection)
             except Exception:
                 # Log quietly, because the commit loop already warns of an outage.

@@ -166,9 +166,9 @@ class Delete(RunMutation[wire.DeleteRunResponse]):
     # The transaction that has deleted the run without loading it.
     _deleted_in: Transaction | None = None
 
-    def meet_damage(self, txn: Transaction, run_id: str) -> None:
+    def handle_damaged_run(self, txn: Transaction, run_id: str) -> None:
         if not txn.delete_if_damaged(self.app, run_id):
-            super().meet_damage(txn, run_id)
+            super().handle_damaged_run(txn, run_id)
         self._deleted_in = txn
 
     def apply(self, txn: Transaction) -> None:

@@ -124,7 +124,7 @@ class _ReleaseInRun(Part):
 
 
 class ReleaseHeldStages(Acknowledged):
-    """Returns stages to their handlers' queues if they are held at a limiter that no longer applies to them."""
+    """Returns stages to their routes' queues if they are held at a limiter that no longer applies to them."""
 
     def __init__(self, app: str, name: str, run_ids: Sequence[str]) -> None:
         super().__init__(app)

@@ -36,14 +36,14 @@ class StartsRun(Mutation[Reply]):
             self.second_queue_key = (start.app, name)
 
     def choose_runs(self, queue: AdmissionQueue) -> None:
-        self.run_ids = list(filter(None, [starts.likely_to_meet(self._start, queue)]))
+        self.run_ids = list(filter(None, [starts.likely_deciding_run_id(self._start, queue)]))
 
     def cost(self, txn: Transaction) -> int:
         size = self.size * (FINGERPRINT_FACTOR if self.idempotency_key else 1)
         if self.queue_key is not None:
             # A large operation would keep the follow-up that it is waiting for from being done, so wait beforehand.
             store = Store(txn)
-            starts.run_to_meet(self._start, store.queue(*self.queue_key), store, txn.ctx)
+            starts.deciding_run(self._start, store.queue(*self.queue_key), store, txn.ctx)
         return size + cost_of_stages(self._start.pipeline.stages)
 
     def apply(self, txn: Transaction) -> Reply:

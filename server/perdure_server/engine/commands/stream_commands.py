@@ -13,7 +13,7 @@ from perdure_server.engine.waiters import RUN_CHANGED
 _MOST_CHUNKS, _MOST_LENGTH = 200, 8 * limits.KIB
 
 
-class News(NamedTuple):
+class StreamUpdate(NamedTuple):
     """What has happened since the reader last found nothing to read."""
 
     status: RunStatus
@@ -22,7 +22,7 @@ class News(NamedTuple):
     chunks: list[Chunk] | None = None
 
 
-class AwaitChunks(Command[News]):
+class AwaitChunks(Command[StreamUpdate]):
     """Waits until the run has a new chunk in any of its streams, or has ended."""
 
     def __init__(self, app: str, run_id: str, cursor: Cursor) -> None:
@@ -30,7 +30,7 @@ class AwaitChunks(Command[News]):
         self.topics, self.watched_run = [(RUN_CHANGED, run_id)], run_id
         self._cursor = cursor
 
-    def answer(self, txn: Transaction) -> News | None:
+    def answer(self, txn: Transaction) -> StreamUpdate | None:
         run = txn.find_read_only(self.app, self.watched_run) or txn.get(self.app, self.watched_run)
         if self._cursor.is_idle_at(run.stream_checksum) and not run.status.is_terminal:
             return None
@@ -41,9 +41,9 @@ class AwaitChunks(Command[News]):
         )
         is_small = len(new) <= _MOST_CHUNKS and sum([len(each.json) for each in new]) <= _MOST_LENGTH
         has_reset = run.last_reset > run.last_offset - len(new)
-        return News(
+        return StreamUpdate(
             run.status, run.stream_checksum, new if is_complete and is_small and not has_reset else None
         )
 
-    def give_up(self) -> News:
-        return News(RunStatus.RUNNING, 0)
+    def give_up(self) -> StreamUpdate:
+        return StreamUpdate(RunStatus.RUNNING, 0)

@@ -1,7 +1,7 @@
 """Enforces the concurrency limits, rate limits and circuit breakers of policies as stages are leased.
 
 A stage is leased only if every limiter that applies to it has capacity. Otherwise the stage is *held*: it moves from
-its handler's queue to a full limiter's own queue, so that dispatch never has to scan past it. When the limiter has
+its route's queue to a full limiter's own queue, so that dispatch never has to scan past it. When the limiter has
 capacity again, its held stages become candidates for dispatch.
 
 A limiter counts a lease in the same transaction that grants the lease. It may learn of the attempt's end later, if
@@ -61,10 +61,10 @@ class _Uncommitted:
     # The ends of attempts that could not be applied, because another server has locked their limiters.
     unapplied: list[_AttemptEnd] = field(default_factory=list)
     audited: set[LimiterKey] = field(default_factory=set)
-    # Pairs of a limiter and a handler, where all of the handler's stages in that limiter's queue are known to be
+    # Pairs of a limiter and a route, where all of the route's stages in that limiter's queue are known to be
     # blocked by some other limiter.
     blocked: set[tuple[LimiterKey, str]] = field(default_factory=set)
-    # The limiters that are left with capacity, each with the handlers whose held stages could use it.
+    # The limiters that are left with capacity, each with the routes whose held stages could use it.
     with_capacity: dict[LimiterKey, list[str]] = field(default_factory=dict)
 
 
@@ -171,7 +171,7 @@ class PolicyEnforcer:
 
         If not, the stage is moved to a full limiter's queue. It stays where it is in three cases: it is already in a
         full limiter's queue, another server has locked one of its limiters, or this transaction has found that another
-        limiter blocks all of its handler's stages in its present queue.
+        limiter blocks all of its route's stages in its present queue.
         """
         taken, ctx = txn.limiters.taken, txn.ctx
         if stage.limiter and ((run.app, stage.limiter), stage.route) in self._uncommitted.blocked:
@@ -187,7 +187,7 @@ class PolicyEnforcer:
         if not full or stage.limiter in full:
             return not full
 
-        # The full limiter may also block all of this handler's other stages at the present limiter. If so, note that,
+        # The full limiter may also block all of this route's other stages at the present limiter. If so, note that,
         # so that only this stage moves. The others stay at the narrower limiter, and do not all move back and forth
         # between the two.
         present = stage_limiters.get(stage.limiter)
@@ -245,8 +245,8 @@ class PolicyEnforcer:
             if not with_capacity:
                 del self.with_capacity[queue]
 
-        for key, handlers in self._uncommitted.with_capacity.items():
-            self.note_capacity(*key, handlers)
+        for key, routes in self._uncommitted.with_capacity.items():
+            self.note_capacity(*key, routes)
         for key, limiter in txn.limiters.taken.items():
             if limiter.due_at != HAS_CAPACITY and key not in txn.limiters.to_delete:
                 self.note_due(limiter.due_at)

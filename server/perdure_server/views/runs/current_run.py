@@ -43,7 +43,7 @@ def _first_runs(reader: ViewReader, queue: AdmissionQueue) -> Iterator[_Candidat
     if holder and holder.status.is_terminal and holder.admission and holder.admission.successor:
         holder = next(iter(reader.runs([holder.admission.successor])), None)
     if holder is not None:
-        yield _Candidate(holder, is_leaving := starts.is_on_its_way_out(holder, queue))
+        yield _Candidate(holder, is_leaving := starts.is_being_cancelled(holder, queue))
         if not (is_leaving or holder.status.is_terminal):
             return
 

@@ -24,7 +24,7 @@ def closed_port():
 
 
 def connected_to(url):
-    with closing(Database(url)) as database, database.apart() as connection:
+    with closing(Database(url)) as database, database.separate_connection() as connection:
         return connection.exec_driver_sql("SELECT current_database()").scalar()
 
 
