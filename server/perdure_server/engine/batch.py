@@ -89,11 +89,11 @@ def _decide(txn: Transaction, command: Command[Any], part: Part) -> Outcome:
     if part.refusal is not None:
         raise part.refusal
     for run_id in txn.loader.damaged.keys() & part.run_ids if txn.loader.damaged else ():
-        part.meet_damage(txn, run_id)
+        part.handle_damaged_run(txn, run_id)
     return txn.decide(part)
 
 
 def _refuse_if_lost(txn: Transaction, command: Command[Any]) -> None:
     """Refuse a command if one of its parts was committed before an outage or a failover, which may have lost it."""
-    if any(part.committed_in not in (None, txn.timeline) for part in command.parts()):
+    if any(part.may_be_lost(txn) for part in command.parts()):
         raise Unavailable("the server's database was away while this request was being stored")

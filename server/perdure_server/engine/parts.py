@@ -78,10 +78,14 @@ class Part:
         This method and `cost` may also raise `NotYet`, which blocks the part.
         """
 
-    def meet_damage(self, txn: Transaction, run_id: str) -> None:
+    def handle_damaged_run(self, txn: Transaction, run_id: str) -> None:
         """Refuse the part, since one of its runs can't be decrypted. A part that can do without the run may return."""
         if not self.can_be_skipped():
             raise DataLoss(txn.loader.damaged[run_id])
+
+    def may_be_lost(self, txn: Transaction) -> bool:
+        """Whether the part was committed before an outage or a failover, which may have lost that commit."""
+        return self.committed_in not in (None, txn.timeline)
 
     def can_be_skipped(self) -> bool:
         """Whether the part may count as done, without being decided, when its run is locked."""

@@ -27,7 +27,7 @@ _SIGNAL_BYTES = 512
 
 @dataclass(slots=True)
 class RunQueue:
-    """A run's READY stages that have the same handler, priority and limiter. See `graph/fair_queue.py`."""
+    """A run's READY stages that have the same route, priority and limiter. See `graph/fair_queue.py`."""
 
     # The position of the one stage in this queue that is offered to workers. The other stages wait behind it.
     first: int
@@ -223,7 +223,7 @@ class Run:
     # For a workflow's position, an ordered set of the positions of the waits in its child workflows, at any
     # depth, that have taken a signal which the child's code may not have seen yet. See `workflows/history.py`.
     descendant_signal_waits: dict[int, dict[int, None]] = field(default_factory=dict)
-    # The run's READY stages, in one queue for each handler, priority and limiter. See `graph/fair_queue.py`.
+    # The run's READY stages, in one queue for each route, priority and limiter. See `graph/fair_queue.py`.
     run_queues: dict[RunQueueKey, RunQueue] = field(default_factory=dict)
     # The positions of the steps whose requests to other runs are yet to be sent, and of those that wait for another
     # run. A step stays in these sets until a reader finds that it no longer belongs there.
@@ -259,6 +259,10 @@ class Run:
         """About how many bytes of memory the run takes, with its stages, unread signals and context."""
         stage_bytes = max(self.stage_bytes, self.stage_count * STAGE_BYTES)
         return STAGE_BYTES + stage_bytes + self.unread_count * _SIGNAL_BYTES + self.context_size
+
+    def is_delayed(self, now: float) -> bool:
+        """Return whether the run's start is yet to come. A clock that goes back delays no run that had no delay."""
+        return self.starts_at > max(now, self.created_at)
 
     def index(self, stages: Sequence[Stage]) -> None:
         """Add stages to the run and to its indexes. They must be given in order of position."""
