@@ -37,7 +37,9 @@ def differences(then, now, path=""):
     Today's view may have more fields, and may word a wait differently.
     """
     if isinstance(then, dict) and isinstance(now, dict):
-        is_data = path.endswith(
+        # A stage may itself have a name such as "values".
+        is_stage = path.rpartition(".")[0].endswith(".stages")
+        is_data = not is_stage and path.endswith(
             (".stages", ".values", ".labels", ".input", ".output", ".payload", ".progress")
         )
         if is_data and list(then) != list(now):

@@ -18,10 +18,13 @@ _OF_FORMAT = {
 
 def example_json(schema: dict[str, Any]) -> str:
     """Return the most deeply nested example that fits the limit, or "" if the schema allows any value."""
-    for depth in range(_DEEPEST, 0, -1) if schema else ():
-        if len(text := json.dumps(_example(schema, schema.get("$defs", {}), depth))) <= limits.EXAMPLE_BYTES:
-            return text
-    return ""
+    best = ""
+    # Each level is tried only if the last one fitted, since a recursive type's example grows exponentially.
+    for depth in range(1, _DEEPEST + 1) if schema else ():
+        if len(text := json.dumps(_example(schema, schema.get("$defs", {}), depth))) > limits.EXAMPLE_BYTES:
+            break
+        best = text
+    return best
 
 
 def _example(schema: dict[str, Any], definitions: dict[str, Any], depth: int) -> Any:

@@ -143,9 +143,9 @@ def decrypted(
     return cipher.of(connection).decrypt(table, rows, columns)
 
 
-def undamaged(connection: Connection, table: Table, rows: Iterable[Row]) -> Iterator[Row]:
-    """Decrypt whole rows one by one, and leave out the damaged ones, for a list that one bad row must not fail."""
-    for row in rows:
+def select_undamaged(connection: Connection, table: Table, keys: Sequence[Row]) -> Iterator[Row]:
+    """Like `select`, but leave out the damaged rows, for work on many rows that one of them must not stop."""
+    for row in select_stored(connection, table, keys):
         with suppress(Damaged):
             yield from decrypted(connection, table, [row])
 

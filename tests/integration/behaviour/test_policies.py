@@ -60,7 +60,14 @@ def test_a_policy_comes_back_as_it_was_put(policies):
     )
     policies.put(policy)
 
-    idle = {"held": 0, "running": 0, "breaker_open": False, "runs_under_way": 0, "runs_waiting": 0}
+    idle = {
+        "held": 0,
+        "running": 0,
+        "breaker_open": False,
+        "runs_under_way": 0,
+        "runs_waiting": 0,
+        "may_hold_more": False,
+    }
     assert vars(policies.get("partner")) == vars(policy) | idle
     policies.delete("partner")
     assert policies.list() == []

@@ -200,6 +200,32 @@ def test_deliveries_that_a_run_leaves_unread_are_each_the_input_of_one_later_run
     assert (shipped, len(timed.client.runs())) == (["one", "two", "three"], 3)
 
 
+@pytest.mark.parametrize(
+    ("order_of_arrival", "inputs"),
+    [
+        ("shop note event", "shop shop event"),
+        ("shop event note", "shop event shop"),
+        ("event note", "event note"),
+    ],
+)
+def test_an_unread_delivery_runs_once_among_the_unread_signals_of_clients(timed, order_of_arrival, inputs):
+    @timed.app.workflow
+    async def order(given: dict):
+        await asyncio.sleep(10)
+        return given["id"]
+
+    hook = Hook(timed.client, "stripe", start=order, key="order", signal="payment")
+    for each in order_of_arrival.split():
+        if each == "event":
+            hook.send(delivery_id=each, order="o")
+        else:
+            timed.start(order, {"id": each}, key="o", **({"signal": ("note", 1)} if each == "note" else {}))
+
+    timed.advance(600)
+    results = [timed.client.get_run(run.id).result() for run in reversed(timed.client.runs())]
+    assert results == inputs.split()
+
+
 def test_a_run_that_a_delivery_starts_may_leave_its_signal_unread_and_is_not_run_again(timed):
     shipped = []
 

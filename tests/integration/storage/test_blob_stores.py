@@ -5,11 +5,13 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 from lib.processes import wait_until
 from perdure import App, Blob, Client, Conflict, DataLoss, InvalidRequest, NotFound, Unavailable, embedded
+from perdure._shared.errors import Overloaded
 from perdure.v1 import blob_service_pb2 as wire
 from perdure.v1.blob_service_pb2_grpc import BlobServiceStub
 from perdure_server.store.blobs.blob_store import open_store
@@ -256,8 +258,13 @@ def test_servers_that_first_use_a_store_at_once_agree_on_its_id(kind, tmp_path, 
     together = threading.Barrier(8)
 
     def name_it(store):
+        def stored_id():
+            # A client repeats a call that found the id half written.
+            with suppress(Overloaded):
+                return store.id
+
         together.wait()
-        return store.id
+        return wait_until(stored_id)
 
     with ThreadPoolExecutor(8) as threads:
         for number in range(10):

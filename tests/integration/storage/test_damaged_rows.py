@@ -5,7 +5,7 @@ import pytest
 from lib.processes import wait_until
 from perdure import App, Context, DataLoss, Pipeline, Policy, Retry, TickOutcome, Webhook
 from tests.support import web
-from tests.support.cluster import execute, perdure
+from tests.support.cluster import execute, on_sqlite, perdure
 
 app = App()
 KEY = "--encryption-key-file"
@@ -182,3 +182,20 @@ def test_a_damaged_log_line_hides_no_other_and_a_damaged_webhook_can_be_mended(s
     client.webhooks.put(Webhook("replaced", verify="hmac", secret="s3cret", start="work"))
     client.webhooks.delete("deleted")
     assert [each.name for each in client.webhooks.list()] == ["replaced"]
+
+
+@pytest.mark.slow
+@on_sqlite
+def test_a_damaged_running_stage_stops_neither_a_limit_nor_a_change_of_policy(serve, db, new_key_file):
+    cluster = serve(KEY, new_key_file())
+    cluster.client.policies.put(Policy("one", concurrency=1))
+    victim = cluster.client.start("slow")
+    cluster.raw.lease("slow")
+    cluster.server.kill()
+    execute(db, f"UPDATE perdure_stages SET state = 'garbage' WHERE run_id = '{victim.id}'")
+    cluster.server.start()
+    cluster.serve(app)
+
+    # The limit gives up the damaged attempt's slot when it is next audited.
+    assert start(cluster.client, "n").result(90) == "nnnnn"
+    cluster.client.policies.put(Policy("other", handler="slow", concurrency=2))

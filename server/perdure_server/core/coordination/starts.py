@@ -34,6 +34,8 @@ class Start(NamedTuple):
     entity_call: EntityCall | None = None
     # The labels of the run that sends the request. They are no part of it, so another sender can repeat it.
     sender_labels: Mapping[str, str] | None = None
+    # The name of the webhook, if the start is a delivery.
+    webhook: str = ""
 
     @property
     def queue_name(self) -> str | None:
@@ -173,7 +175,10 @@ def _start_with_key(
         signal_delivery.deliver(run, signal.name, payload, "", ctx, came_with_start=True)
         # A run that was open already ignores the start's secrets, but the signal may contain them.
         run_context.mask_patch(run, prepared.patch, ctx)
-        successors.keep_definition(run, pipeline, ctx)
+        if request.webhook:
+            successors.note_delivery(run, signal.name, request.webhook, is_input=run is prepared.run)
+        else:
+            successors.keep_definition(run, pipeline, ctx)
     return run
 
 
@@ -218,7 +223,7 @@ def _create(
     if request.entity_call is not None:
         prepared.run.entity_call = copy(request.entity_call)
     run = starting.create(prepared, ctx)
-    if request.entity_call is None and not pipeline.HasField("debounce"):
+    if not (request.entity_call or request.webhook or pipeline.HasField("debounce")):
         successors.keep_definition(run, pipeline, ctx)
 
     if request.if_open == IF_OPEN_REPLACE:

@@ -7,6 +7,7 @@ If the signal is a webhook's delivery, the successor is the run that the deliver
 moment later. Its input is the delivery, since with the first run's input it would do that run's work again.
 """
 
+from itertools import takewhile
 from operator import attrgetter
 
 from perdure.v1.pipeline_pb2 import Pipeline
@@ -37,7 +38,10 @@ def keep_definition(run: Run, pipeline: Pipeline, ctx: DecisionContext) -> None:
 
 
 def note_delivery(run: Run, signal_name: str, webhook: str, *, is_input: bool) -> None:
-    """Record that a webhook has sent the run a signal. If that is also the run's input, it may stay unread."""
+    """Record that a webhook has sent the run a signal. If that is also the run's input, it may stay unread.
+
+    Unlike a client's start, a delivery needs no stored definition.
+    """
     assert run.admission is not None
     run.admission.webhooks = {**(run.admission.webhooks or {}), signal_name: webhook}
     if is_input:
@@ -54,15 +58,23 @@ def start(run: Run, store: CoordinationStore, ctx: DecisionContext) -> None:
     if not (signals := _to_pass_on(store.with_stages(run), admission)):
         return
 
-    if webhook := (admission.webhooks or {}).get(signals[0].name):
-        delivery = store.payload((run.id, signals[0].number, Payload.SIGNAL.value))
-        pipeline = webhooks.plain_pipeline(webhook, run.name, run.key or "", delivery)
+    senders = admission.webhooks or {}
+    definition = definitions.read(run, 0, store) if admission.has_definition else None
+    # The successor is for the first delivery, or else for the clients' signals that came before any delivery.
+    if (first := signals[0]).name in senders:
+        delivery = store.payload((run.id, first.number, Payload.SIGNAL.value))
+        pipeline, own_count = (
+            webhooks.plain_pipeline(senders[first.name], run.name, run.key or "", delivery),
+            1,
+        )
     else:
-        pipeline = definitions.read(run, 0, store)
+        assert definition is not None
+        pipeline, own_count = definition, len(list(takewhile(lambda each: each.name not in senders, signals)))
     successor = starting.create(
         starting.prepare(run.app, pipeline, ctx, run.traceparent, run.tracestate), ctx
     )
-    keep_definition(successor, pipeline, ctx)
+    if definition is not None:
+        keep_definition(successor, definition, ctx)
     ctx.changes.inherited_masks.append(Inheritance(successor.id, run.id))
     if run.has_key_slot:
         # Its own follow-up would put it at the back of the queue.
@@ -72,7 +84,7 @@ def start(run: Run, store: CoordinationStore, ctx: DecisionContext) -> None:
     for signal in signals:
         _move(signal, run, successor, ctx)
     assert successor.admission is not None
-    successor.admission.inherited_signals = 1 if webhook else len(signals)
+    successor.admission.inherited_signals = own_count
     successor.admission.webhooks, admission.successor = admission.webhooks, successor.id
 
 

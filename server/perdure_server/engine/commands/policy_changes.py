@@ -174,7 +174,7 @@ def _live_leases(
     """Yield a limiter's name and an attempt's name for each of these stages that runs under this policy's limits."""
     txn.spend(len(stage_keys) * STAGE_COST)
     runs = {run.id: run for run in run_reads.runs(txn.connection, {run_id for run_id, _ in stage_keys})}
-    for row in bulk.select(txn.connection, tables.stages, stage_keys):
+    for row in bulk.select_undamaged(txn.connection, tables.stages, stage_keys):
         run, stage = runs.get(row[0]), row_format.to_stage(row)
         if run is not None and stage.status is StageStatus.RUNNING:
             for limiter_name, policy in txn.ctx.policies.effective(run, stage).limiters.items():

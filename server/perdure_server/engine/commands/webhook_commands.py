@@ -6,7 +6,6 @@ from perdure._shared.errors import NotFound
 from perdure._shared.truncation import quoted
 from perdure.v1 import pipeline_pb2, run_service_pb2
 from perdure.v1 import web_service_pb2 as wire
-from perdure_server.core.coordination import successors
 from perdure_server.engine.commands.base import Acknowledged, Mutation
 from perdure_server.engine.commands.run_commands import Start
 from perdure_server.engine.coordination.store import Store
@@ -51,7 +50,7 @@ class Deliver(Start):
             app, run_service_pb2.StartRunRequest(pipeline=pipeline, idempotency_key=key, request_id=key)
         )
         self._digest = "a delivery"
-        self._webhook, self._signal = webhook, pipeline.signal.name
+        self._start = self._start._replace(webhook=webhook)
 
     def decide(self, txn: Transaction) -> None:
         self.is_duplicate = True
@@ -61,11 +60,7 @@ class Deliver(Start):
         if earlier := Store(txn).earlier_start(self.app, self.idempotency_key):
             return self.reply_type(run_id=earlier.run_id, existed=True)
         self.is_duplicate = False
-        reply = super().apply(txn)
-        if self._signal:
-            run = txn.get(self.app, reply.run_id)
-            successors.note_delivery(run, self._signal, self._webhook, is_input=not reply.existed)
-        return reply
+        return super().apply(txn)
 
 
 class ListDelivery(Acknowledged):

@@ -306,7 +306,7 @@ def _audit(txn: Transaction, due: Collection[Limiter]) -> None:
     stage_keys = {tokens.stage_key_of(attempt_name) for limiter in due for attempt_name in limiter.leases}
     stored = {
         (row[0], row[1]): row_format.to_stage(row)
-        for row in bulk.select(txn.connection, tables.stages, sorted(stage_keys))
+        for row in bulk.select_undamaged(txn.connection, tables.stages, sorted(stage_keys))
     }
     live = {
         tokens.attempt_name(*stage_key, stage.attempt_count)

@@ -60,7 +60,9 @@ class BlobStore:
                 self._objects.put_if_absent(ID_OBJECT, secrets.token_hex(8).encode())
             self.sync("")
         if not (stored := self.stored_id()):
-            raise Overloaded(f"the file {ID_OBJECT!r} in the server's blob store {self.name} is empty")
+            raise Overloaded(
+                f"the file {ID_OBJECT!r} in the server's blob store {self.name} is empty; if it stays so, delete it"
+            )
         return stored
 
     def stored_id(self) -> str:

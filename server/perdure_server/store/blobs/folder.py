@@ -4,9 +4,9 @@ import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from perdure._shared.limits import MIB
 
@@ -26,32 +26,27 @@ class Folder:
             return None
 
     def put(self, name: str, data: bytes) -> None:
-        with self._written_beside(name, data) as written:
-            written.replace(self._path / name)
+        target = self._place_for(name, len(data))
+        with tempfile.NamedTemporaryFile(dir=target.parent, prefix=".", delete=False) as file:
+            _fill(file, data)
+        Path(file.name).replace(target)
 
     def put_if_absent(self, name: str, data: bytes) -> None:
-        with self._written_beside(name, data) as written, suppress(FileExistsError):
-            (self._path / name).hardlink_to(written)
+        """Another process may briefly see the file empty. A hard link would avoid that, but many shares have none."""
+        with suppress(FileExistsError), self._place_for(name, len(data)).open("xb") as file:
+            _fill(file, data)
 
-    @contextmanager
-    def _written_beside(self, name: str, data: bytes) -> Iterator[Path]:
-        """Write the data to disk, in a temporary file in the object's folder."""
+    def _place_for(self, name: str, size: int) -> Path:
+        """Make the object's folder, check that there is room, and return the object's path."""
         with suppress(FileExistsError):
             self._path.mkdir(mode=0o700, parents=True)
             sync_folder(self._path.parent)
-        self.check_room(len(data))
+        self.check_room(size)
 
         target = self._path / name
         with suppress(FileExistsError):
             target.parent.mkdir(mode=0o700)
-        with tempfile.NamedTemporaryFile(dir=target.parent, prefix=".", delete=False) as file:
-            try:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-                yield Path(file.name)
-            finally:
-                Path(file.name).unlink(missing_ok=True)
+        return target
 
     def sync(self, folder: str) -> None:
         sync_folder(self._path / folder)
@@ -66,6 +61,17 @@ class Folder:
         total, _, free = shutil.disk_usage(self._path)
         if free - size < min(_RESERVED_BYTES, total // 20):
             raise OSError(errno.ENOSPC, f"its disk is too full, with {free // MIB} MiB free")
+
+
+def _fill(file: IO[bytes], data: bytes) -> None:
+    """Write a new file's content to disk, or else delete the file."""
+    try:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    except OSError:
+        Path(file.name).unlink(missing_ok=True)
+        raise
 
 
 def sync_folder(folder: Path) -> None:

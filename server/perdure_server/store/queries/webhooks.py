@@ -1,5 +1,7 @@
 """Reads and writes webhooks and their lists of deliveries."""
 
+from operator import itemgetter
+
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
@@ -61,8 +63,7 @@ def add_delivery(connection: Connection, app: str, name: str, row_id: str, deliv
 
 
 def deliveries(connection: Connection, app: str, name: str) -> list[wire.Delivery]:
-    query = sa.select(tables.deliveries).where(*_OF_WEBHOOK).order_by(_delivery.id.desc())
-    rows = bulk.undamaged(
-        connection, tables.deliveries, connection.execute(query, {"app": app, "webhook": name}).all()
+    rows = sorted(
+        bulk.select_undamaged(connection, tables.deliveries, [(app, name)]), key=itemgetter(3), reverse=True
     )
     return [wire.Delivery.FromString(record) for *_, record in rows]

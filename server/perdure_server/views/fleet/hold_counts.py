@@ -168,9 +168,7 @@ class HoldCounts:
         for start in range(0, len(keys), _STAGES_PER_READ):
             some = keys[start : start + _STAGES_PER_READ]
             runs = {run.id: run for run in run_reads.runs(connection, {run_id for run_id, _ in some})}
-            for row in bulk.undamaged(
-                connection, tables.stages, bulk.select_stored(connection, tables.stages, some)
-            ):
+            for row in bulk.select_undamaged(connection, tables.stages, some):
                 with suppress(Damaged):
                     run, stage = runs.get(row[0]), row_format.to_stage(row)
                     if run and not run.damage and (limiter := policy_holds.holder(self._reader, run, stage)):
