@@ -190,3 +190,7 @@ def test_a_seed_gives_the_same_trace_whatever_the_hash_seed_and_the_seeds_before
     traces = digests("1", first=0, count=20)
     assert len(set(traces)) == 20
     assert digests("4242", first=5, count=15) == traces[5:]
+
+
+def test_a_result_that_was_fenced_for_lost_chunks_does_not_count_once_a_late_heartbeat_brings_them():
+    Batch().play(201015)

@@ -27,6 +27,7 @@ class EventLog:
     path: str | None = None
     events: list = field(default_factory=list)
     checked: int = 0
+    consumed: int = 0
     was_stopped: bool = False
 
     def details_of(self, verb):
@@ -133,8 +134,10 @@ class EventLogs:
     def _take_back(self, event_log, consumed):
         if event_log.events and event_log.events[-1][0] > consumed:
             event_log.events = [event for event in event_log.events if event[0] <= consumed]
-        if event_log.checked > len(event_log.events):
-            event_log.checked = len(event_log.events)
+        # The entries that are taken back may have had no events.
+        was_rewound, event_log.consumed = consumed < event_log.consumed, consumed
+        if event_log.checked > len(event_log.events) or (was_rewound and event_log.path):
+            event_log.checked = min(event_log.checked, len(event_log.events))
             self._tally["histories taken back"] += 1
             self._provider.note_taken_back(event_log.path)
 

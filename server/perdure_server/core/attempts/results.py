@@ -60,6 +60,10 @@ def _report(run: Run, token: Token, result: Result, digest: str | None, ctx: Dec
     if result.kept_results > lease.kept_results or heartbeat_data.has_gap(stage, result.notes):
         # The database has gone back to a moment within this attempt, and has lost what the worker sent since.
         leases.lose_now(run, stage, ctx)
+        # The worker is told that its result does not count. So it must not count later, if a delayed message fills the
+        # gap.
+        stage.lease = None
+        ctx.touch(run, stage)
         return False
 
     has_step = local is not None and local.HasField("step")
