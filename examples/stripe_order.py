@@ -39,8 +39,6 @@ class Event(BaseModel):
 
 @app.handler
 def ship(order_id: str) -> None:
-    # Stripe may send two events for one payment. If the second comes while this runs, the order is started again
-    # to read it. So a warehouse must go by the order's id, and not by `ctx.idempotency_key`.
     shipped.add(order_id)
 
 
@@ -53,8 +51,7 @@ def refund(payment_id: str) -> None:
 async def order(given: Order | Event) -> str:
     """Ship an order once it is paid. If an event comes for no open order, the webhook starts this with the event."""
     if isinstance(given, Event):
-        # The event comes as a signal too. A run that left it unread would be started again.
-        return await settle(await workflow.wait_for_signal("stripe", Event))
+        return await settle(given)
 
     try:
         async with asyncio.timeout(PAY_WITHIN.total_seconds()):

@@ -92,7 +92,7 @@ async def publish_workers(backend: Backend) -> None:
 
 
 async def record_offers(backend: Backend) -> None:
-    """Store the handlers of workers as they come and go, and those of all workers now and then, in case of a crash."""
+    """Store the handlers of workers that have gone, and those of all workers now and then, in case of a crash."""
     workers, renewed_at = backend.workers, time.monotonic()
     while True:
         with suppress(TimeoutError):

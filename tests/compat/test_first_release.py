@@ -87,6 +87,7 @@ def test_the_recording_holds_every_status_of_the_release(recorded):
     assert {stage["status"] for view in views for stage in view["stages"].values()} == set(StageStatus)
 
 
+@pytest.mark.slow
 def test_the_views_show_what_they_showed(opened, recorded):
     # The policy "one at a time" holds a stage, which the release counted only once a worker had asked for it.
     assert list(differences(recorded["views"], opened.views())) == [".policies[2].held was 0, and is 1"]

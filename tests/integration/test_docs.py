@@ -46,6 +46,7 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+@pytest.mark.slow
 def test_a_python_block_prints_what_it_says(block, tmp_path):
     (tmp_path / "example.py").write_text(block)
     finished = subprocess.run(
@@ -224,6 +225,7 @@ def test_the_tutorials_commands_print_what_it_shows(tutorial_folder):
 
 
 @pytest.mark.skipif(not (shutil.which("curl") and shutil.which("jq")), reason="curl or jq is not installed")
+@pytest.mark.slow
 def test_the_curl_commands_print_what_they_say(tmp_path):
     page = DOCS / "guide" / "http.md"
     (tmp_path / "shop.py").write_text(blocks_of(page, "python")[0])

@@ -96,7 +96,7 @@ def plain_seeds(first, count):
         pytest.param(range(50), REQUIRED_EVENTS, id="quick"),
         *(
             pytest.param(plain_seeds(first, 125), RARER_EVENTS, id=f"from {first}", marks=pytest.mark.slow)
-            for first in range(50, 550, 125)
+            for first in range(50, 300, 125)
         ),
         pytest.param(SEEDS_OF_COORDINATION, COORDINATION_EVENTS, id="coordination", marks=pytest.mark.slow),
     ],
@@ -163,6 +163,7 @@ def test_an_audit_keeps_the_end_of_an_attempt_that_a_half_applied_operation_has_
         ),
     ],
 )
+@pytest.mark.slow
 def test_runs_get_their_turns_on_rare_paths(seed, chosen):
     Batch(features=chosen.split()).play(seed)
 

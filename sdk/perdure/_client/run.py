@@ -173,29 +173,23 @@ class BaseRun(SubClient):
         by: str | None = None,
         comment: str | None = None,
         began_at: datetime | None = None,
-    ) -> CallSequence[bool]:
+    ) -> CallSequence[None]:
         """Complete a stage that waits for approval. Raise `Conflict` if the stage was rejected or is not waiting.
-
-        Return False if the stage had been approved already, so that this decision was not recorded.
 
         If `began_at` is that of the `StageView` that the person saw, this also raises `Conflict` if the name has since
         passed to another question, through a rerun or `continue_as_new`.
         """
-        reply = yield from self._change(
-            "ApproveStage", stage=stage, by=by, comment=comment, began_at=began_at
-        )
-        return not reply.already_decided
+        yield from self._change("ApproveStage", stage=stage, by=by, comment=comment, began_at=began_at)
 
     @operation
     def reject(
         self, stage: str, reason: str = "", *, by: str | None = None, began_at: datetime | None = None
-    ) -> CallSequence[bool]:
+    ) -> CallSequence[None]:
         """Fail a stage that waits for approval, with BUSINESS_REJECTED. The reason must not be blank.
 
-        The result and `began_at` are as in `approve`.
+        `began_at` is as in `approve`.
         """
-        reply = yield from self._change("RejectStage", stage=stage, by=by, reason=reason, began_at=began_at)
-        return not reply.already_decided
+        yield from self._change("RejectStage", stage=stage, by=by, reason=reason, began_at=began_at)
 
     @operation
     def pause(self) -> CallSequence[None]:

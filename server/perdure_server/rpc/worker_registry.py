@@ -60,7 +60,7 @@ class WorkerRegistry:
         self._workers: dict[tuple[str, ...], _RegisteredWorker] = {}
         self._memory = Budget("workers", share=8 * MIB, total=24 * MIB)
         self._prune_at = 0.0
-        # The handlers of the workers that have come or gone since `take_offers`, and an event that says there are some.
+        # The handlers of the workers that have gone since `take_offers`, and an event that says there are some.
         self._offers: dict[str, dict[str, float]] = {}
         self.has_offers = asyncio.Event()
         # This server's id among the servers that share the database.
@@ -98,8 +98,8 @@ class WorkerRegistry:
         if before is None or before.handler_set.abilities != worker.handler_set.abilities:
             self.changed.set()
             self.apps_with_newcomers.add(call.app)
-            for each in filter(None, (before, worker)):
-                self._note_offers(each, worker.last_seen)
+            if before is not None:
+                self._note_offers(before, worker.last_seen)
         elif before.handler_set.blocked_by != worker.handler_set.blocked_by:
             self.changed.set()
         if before is not None:
@@ -125,7 +125,7 @@ class WorkerRegistry:
         return LocalWorkers(self.server, [each.listed() for each in self._live() if each.app == app])
 
     def take_offers(self, *, of_all: bool) -> Offers:
-        """Return the handlers of the workers that have come or gone since the last call, or else of all workers too."""
+        """Return the handlers of the workers that have gone since the last call. `of_all` adds the live ones."""
         self._prune()
         for worker in self._live() if of_all else ():
             self._note_offers(worker, worker.last_seen)

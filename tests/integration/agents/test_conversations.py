@@ -54,6 +54,7 @@ def test_a_workflow_holds_two_conversations_apart_and_can_give_up_a_prompt(timed
     assert said(provider.requests[3]) == ["begin", "first", "think hard", "Interrupted.", "never mind"]
 
 
+@pytest.mark.slow
 def test_another_model_prompt_or_tool_still_fits_a_recorded_run(cluster, provider):
     agent = Agent(provider.model, name="desk", instructions="Be brief.")
     agent.tool_plain(name="look")(lambda: "seen")

@@ -38,6 +38,7 @@ def test_a_reader_gets_the_tool_calls_and_each_word_before_the_model_has_finishe
     assert run.result() == "It is sunny."
 
 
+@pytest.mark.slow
 def test_a_call_that_breaks_off_is_retried_and_doubles_no_text(cluster, provider):
     provider.script = [Broken("The answer is"), "The answer is 42."]
     desk = cluster.app.agent(

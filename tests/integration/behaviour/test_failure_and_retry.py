@@ -225,6 +225,7 @@ def test_a_timeout_counts_from_the_lease_and_is_per_attempt(cluster):
     assert outcomes(view.stages["queued"]) == ["SUCCEEDED"]
 
 
+@pytest.mark.slow
 def test_progress_keeps_an_attempt_alive_and_reaches_the_next(cluster):
     @cluster.handler(progress_timeout=1.5, retry=AT_ONCE)
     def crawl(ctx: Context):

@@ -30,6 +30,7 @@ def test_a_small_run_alternates_with_a_huge_one_that_came_first(cluster):
     ]
 
 
+@pytest.mark.slow
 def test_runs_alternate_one_lease_at_a_time_and_across_a_restart(own_cluster):
     cluster = own_cluster()
     for name in "ab":

@@ -61,6 +61,7 @@ def test_the_order_of_json_keys_and_labels_is_no_change(cluster, key):
     assert (again.run_id, again.existed) == (first.run_id, True)
 
 
+@pytest.mark.slow
 def test_a_repeated_request_id_gets_the_first_answer_even_after_a_restart(own_cluster):
     cluster = own_cluster()
     line = WriteLogRequest(message="once", request_id="r2")

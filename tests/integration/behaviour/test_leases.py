@@ -3,6 +3,8 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from lib.processes import wait_until
 from perdure import Pipeline, Retry, Stage
 from perdure.v1 import run_pb2
@@ -66,6 +68,7 @@ def test_results_at_the_moment_of_expiry_give_one_outcome_and_no_ended_stage_reo
     assert raw.lease_all(wait=0.4) == []
 
 
+@pytest.mark.slow
 def test_a_dropped_lease_is_lost_and_not_timed_out_while_its_workers_others_are_renewed(own_cluster):
     cluster = own_cluster(lease_seconds=2)
     raw = cluster.raw
@@ -82,6 +85,7 @@ def test_a_dropped_lease_is_lost_and_not_timed_out_while_its_workers_others_are_
     assert outcomes(view.stages["kept"]) == [None]
 
 
+@pytest.mark.slow
 def test_ten_losses_fail_the_stage_and_the_later_ones_back_off(own_cluster):
     cluster = own_cluster(lease_seconds=0.1)
     run = cluster.start("h")
@@ -145,6 +149,7 @@ def test_a_stage_that_is_handed_back_is_ready_at_once_and_at_no_cost(cluster):
     assert (stage.status, stage.retry_count, outcomes(stage)) == ("READY", 0, ["RELEASED"] * 12)
 
 
+@pytest.mark.slow
 def test_a_restarted_server_expires_and_times_out_nothing_for_one_lease_period(own_cluster):
     cluster = own_cluster(lease_seconds=4)
     raw = cluster.raw
@@ -189,6 +194,7 @@ def test_a_finished_stage_and_the_lease_on_its_successor_share_a_commit(cluster)
     assert stages["b"].attempts[0].started_at == stages["a"].ended_at
 
 
+@pytest.mark.slow
 def test_stages_that_keep_being_lost_together_are_parted_however_late_a_worker_comes(own_cluster):
     cluster = own_cluster(lease_seconds=0.5)
     run = cluster.start(Pipeline("p").add(*(Stage(name, "h", depends_on=[]) for name in "abcde")))

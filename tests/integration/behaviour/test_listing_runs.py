@@ -9,6 +9,7 @@ from perdure_server.views.runs import listing
 
 
 @pytest.mark.parametrize("most_looked_at", [3, 5_000])
+@pytest.mark.slow
 def test_every_mix_of_filters_lists_exactly_the_runs_that_match_newest_first(db, monkeypatch, most_looked_at):
     monkeypatch.setattr(listing, "_MOST_RUNS_SCANNED", most_looked_at)
     random, made = Random(1), []

@@ -49,6 +49,7 @@ def add_journey(app, name, seen):
     return app.workflow(name=name)(annotated(journey, annotation)), sent
 
 
+@pytest.mark.slow
 def test_each_value_arrives_the_same_on_every_path_and_after_a_restart(timed):
     seen = {name: {} for name in ROWS}
     journeys = {name: add_journey(timed.app, name, seen[name]) for name in ROWS}

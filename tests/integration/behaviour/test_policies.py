@@ -160,6 +160,7 @@ def test_a_small_run_alternates_with_a_huge_one_behind_the_same_limit(cluster, p
 
 
 @pytest.mark.parametrize("end", ["cancel", "skip", "rerun"])
+@pytest.mark.slow
 def test_the_next_stage_starts_when_the_holder_of_a_limit_of_one_is_ended(own_cluster, end):
     # The holder's slot is freed only when its lease expires.
     cluster = own_cluster(lease_seconds=3)
@@ -172,6 +173,7 @@ def test_the_next_stage_starts_when_the_holder_of_a_limit_of_one_is_ended(own_cl
     assert cluster.raw.lease().stage == "next0"
 
 
+@pytest.mark.slow
 def test_the_next_stage_starts_when_the_holder_of_a_limit_of_one_is_killed(own_cluster):
     cluster = own_cluster(lease_seconds=1)
     cluster.client.policies.put(Policy("one", concurrency=1))
@@ -185,6 +187,7 @@ def test_the_next_stage_starts_when_the_holder_of_a_limit_of_one_is_killed(own_c
     assert cluster.raw.lease().stage == "next0"
 
 
+@pytest.mark.slow
 def test_a_deleted_policy_releases_its_stages_though_the_server_dies_before_it_answers(own_cluster):
     cluster = own_cluster()
     cluster.client.policies.put(Policy("daily", rate=Rate(1, per=86400)))

@@ -4,6 +4,7 @@ from contextlib import suppress
 from random import Random
 
 import grpc
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -109,6 +110,7 @@ class Operator:
 
 @settings(max_examples=30)
 @given(seed=st.integers(0, 2**32))
+@pytest.mark.slow
 def test_after_any_control_action_every_open_stage_waits_for_something_and_the_run_can_end(timed, seed):
     operator = Operator(timed, Random(seed))
     for _ in range(25):

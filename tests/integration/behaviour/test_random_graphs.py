@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -101,6 +102,7 @@ def advance_model(roots):
 
 @settings(max_examples=120)
 @given(roots=siblings(), order=st.randoms(use_true_random=False))
+@pytest.mark.slow
 def test_random_graphs_with_failures_and_appends_follow_the_rules(cluster, roots, order):
     raw = cluster.raw
     cluster.cancel_open_runs()

@@ -8,6 +8,7 @@ from perdure_server.store import tables
 from tests.support.cluster import Cluster, execute
 
 
+@pytest.mark.slow
 def test_ended_runs_go_after_the_retention_with_all_that_they_stored_and_open_ones_stay(db, tmp_path):
     pipeline = Pipeline("p", labels={"k": "v"}, secrets={"s": "hush"}).stage("a", "h", 1)
     with Server(db) as server, Cluster(server, tmp_path) as cluster:
@@ -29,6 +30,7 @@ def test_ended_runs_go_after_the_retention_with_all_that_they_stored_and_open_on
         del (
             left["perdure_receipts"],
             left["perdure_rosters"],
+            left["perdure_offered_handlers"],
             left["perdure_signing_key"],
             left["perdure_encryption"],
         )

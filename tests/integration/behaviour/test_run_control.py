@@ -131,12 +131,16 @@ def test_delete_removes_all_of_an_ended_run_and_frees_its_key(timed, db):
             call()
 
     with_rows = {name for name in tables.metadata.tables if execute(db, f"SELECT 1 FROM {name}")}
-    assert with_rows - {"perdure_rosters", "perdure_signing_key", "perdure_encryption"} == {
-        "perdure_receipts"
-    }
+    assert with_rows - {
+        "perdure_rosters",
+        "perdure_offered_handlers",
+        "perdure_signing_key",
+        "perdure_encryption",
+    } == {"perdure_receipts"}
     assert not start().existed
 
 
+@pytest.mark.slow
 def test_watch_gives_each_state_and_survives_a_restart_of_the_server(own_cluster):
     cluster = own_cluster()
     run = cluster.start(Pipeline("p").wait_for_signal("a").approval("b"))

@@ -5,6 +5,7 @@ import json
 from base64 import b64encode
 from urllib.parse import quote, urlencode
 
+import pytest
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from perdure import Context, Failure, Pipeline, workflow
@@ -57,6 +58,7 @@ def test_a_history_with_a_secret_number_hides_it_and_replays(cluster):
     replay(cluster.app, run.history())
 
 
+@pytest.mark.slow
 def test_no_view_shows_a_secret_that_was_encoded_indented_or_cut(cluster):
     async def load(key):
         raise ValueError(f"could not load {key}")

@@ -18,6 +18,7 @@ def everything_shown(cluster, run):
     return repr([run.view(), run.logs(), listed]) + "".join(cluster.cli(*words).stdout for words in commands)
 
 
+@pytest.mark.slow
 def test_handlers_read_secrets_in_the_clear_and_every_view_masks_them(cluster):
     @cluster.handler
     def leak(given: dict, ctx: Context):
@@ -78,6 +79,7 @@ def test_a_key_stays_secret_and_former_values_stay_masked(cluster):
     )
 
 
+@pytest.mark.slow
 def test_a_secret_is_masked_while_its_attempt_runs_and_after_it_is_killed(cluster):
     worker = cluster.worker_process()
     run = cluster.start("learns_a_secret", "hunter2-learnt")

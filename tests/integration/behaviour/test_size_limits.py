@@ -109,6 +109,7 @@ def test_too_many_stages_and_too_large_a_request_are_refused(cluster):
         cluster.start(heavy)
 
 
+@pytest.mark.slow
 def test_one_oversized_output_fails_alone_and_forty_large_ones_complete(cluster):
     together = threading.Barrier(40)
 
@@ -136,6 +137,7 @@ def test_one_oversized_output_fails_alone_and_forty_large_ones_complete(cluster)
     assert all(view.stages[each.name].output == text_of(MIB) for each in parts)
 
 
+@pytest.mark.slow
 def test_the_largest_task_fits_in_a_default_grpc_reply(cluster):
     raw = cluster.raw
     values = {f"{n:05x}": "0" for n in range(104_000)}
@@ -191,6 +193,7 @@ def test_one_bad_result_never_fails_its_batch(cluster):
     assert len(run.logs()) == 1
 
 
+@pytest.mark.slow
 def test_start_many_splits_its_batch_and_one_bad_pipeline_fails_alone(cluster):
     name = str(cluster.folder)
     large = [Pipeline(name).stage("a", "h", text_of(2 * MIB)) for _ in range(18)]

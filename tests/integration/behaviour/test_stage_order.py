@@ -148,6 +148,7 @@ def test_a_stage_of_higher_priority_is_leased_first(cluster):
     assert [cluster.raw.lease().stage for _ in range(3)] == ["urgent", "plain", "low"]
 
 
+@pytest.mark.slow
 def test_a_wide_fan_out_is_reduced_through_paged_outputs(cluster):
     width = 3_000
 

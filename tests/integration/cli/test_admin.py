@@ -9,6 +9,7 @@ from perdure import Client, Pipeline, Unauthorized
 from tests.support.cluster import Cluster, execute, perdure
 
 
+@pytest.mark.slow
 def test_policies_are_put_listed_and_deleted(cluster):
     flags = [
         "--handler",
@@ -55,12 +56,14 @@ def test_keys_are_managed_in_the_database_while_its_server_runs(own_cluster):
             client.runs()
 
 
+@pytest.mark.slow
 def test_a_mistyped_database_does_not_pass_unnoticed_when_keys_are_managed(tmp_path):
     db = ["--db", f"sqlite:///{tmp_path}/typo.db"]
     assert "there is no database" in perdure("key", "list", *db).stderr
     assert "a new one was made" in perdure("key", "create", *db).stderr
 
 
+@pytest.mark.slow
 def test_keys_are_not_listed_or_revoked_in_a_database_that_is_not_perdures(db):
     execute(db, "CREATE TABLE orders (id INTEGER)")
     for command in (["list"], ["revoke", "5f1c0e2a9b7d4c36"]):

@@ -251,6 +251,7 @@ def test_more_runs_than_a_page_are_all_done_with_progress_in_a_pipe(cluster, inv
     assert cluster.client.runs(name=key, status="running") == []
 
 
+@pytest.mark.slow
 def test_a_key_that_may_not_act_stops_the_command(own_cluster, invoke, key, monkeypatch):
     cluster = own_cluster()
     start_open(cluster, key, 50)

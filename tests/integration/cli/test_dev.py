@@ -82,6 +82,7 @@ def has_ended(process):
     return True
 
 
+@pytest.mark.slow
 def test_a_save_hands_work_in_flight_to_the_new_code_and_ctrl_c_stops_everything(project):
     py_compile.compile(project / "words.py", invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
     others = ["env/pyvenv.cfg", "env/a.py", ".venv/a.py", "lib/site-packages/a.py", ".#shop.py", "a.txt"]
@@ -106,6 +107,7 @@ def test_a_save_hands_work_in_flight_to_the_new_code_and_ctrl_c_stops_everything
         assert "Traceback" not in dev.output
 
 
+@pytest.mark.slow
 def test_it_outlives_broken_code_and_leaves_no_worker_even_if_it_is_killed(project):
     (project / "words.py").write_text("def broken(:\n")
     with Dev(project, "shop:app") as dev, Client(dev.address) as client:

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from perdure import Pipeline, Stage
 
 
@@ -7,6 +9,7 @@ def shown_id(invoke, name):
     return json.loads(invoke("show", name, "--json").stdout)["id"]
 
 
+@pytest.mark.slow
 def test_every_command_takes_a_key_or_the_start_of_an_id(cluster, invoke, key, tmp_path):
     (more := tmp_path / "more.json").write_text('[{"name": "more", "sleep": 600}]')
 

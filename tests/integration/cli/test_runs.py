@@ -11,6 +11,7 @@ from tests.support.cluster import perdure
 HOSTILE = "[bold red]x[/] \x1b[2J\x07\nforged line"
 
 
+@pytest.mark.slow
 def test_runs_lists_and_filters(cluster):
     label = f"test={cluster.folder}"
     labels = dict([label.split("=")])
@@ -67,6 +68,7 @@ def test_no_command_lets_users_text_drive_the_terminal(cluster, invoke, key):
         assert not re.search("[\x1b\x07\x9b\u202e]|\nforged", result.output)
 
 
+@pytest.mark.slow
 def test_show_and_logs_print_users_text_as_text(cluster):
     @cluster.handler
     def shout(ctx: Context):

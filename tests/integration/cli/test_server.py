@@ -23,6 +23,7 @@ def test_by_default_it_keeps_a_private_sqlite_file_in_the_current_folder(tmp_pat
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_it_stops_cleanly_on_a_signal_answering_those_that_wait(own_cluster, number):
     cluster = own_cluster()
     run = cluster.start("h")
@@ -40,12 +41,14 @@ def test_it_stops_cleanly_on_a_signal_answering_those_that_wait(own_cluster, num
     assert run.view().stages["h"].status == "READY"
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_a_short_error(tmp_path):
     with Server(f"sqlite:///{tmp_path}/a.db") as first:
         second = perdure("server", "--db", f"sqlite:///{tmp_path}/b.db", "--listen", first.address)
     assert_fails_briefly(second, f"cannot listen on {first.address}", "already in use")
 
 
+@pytest.mark.slow
 def test_a_second_server_on_one_sqlite_file_is_refused_by_whatever_path(tmp_path):
     (tmp_path / "link.db").symlink_to(tmp_path / "a.db")
     with Server(f"sqlite:///{tmp_path}/a.db"):
@@ -54,6 +57,7 @@ def test_a_second_server_on_one_sqlite_file_is_refused_by_whatever_path(tmp_path
 
 
 @pytest.mark.parametrize("listen", ["0.0.0.0:0", "[::]:0"])
+@pytest.mark.slow
 def test_it_refuses_to_listen_beyond_loopback(tmp_path, listen):
     assert_fails_briefly(perdure("server", "--listen", listen, cwd=tmp_path), "loopback only")
 
@@ -70,6 +74,7 @@ def test_it_refuses_to_listen_beyond_loopback(tmp_path, listen):
         (["--lease-seconds", "0"], "the lease must be from"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_setting_is_a_short_error(tmp_path, flags, message):
     (tmp_path / "notes.txt").write_text("not a database " * 100)
     finished = perdure("server", "--listen", "127.0.0.1:0", *flags, cwd=tmp_path)
@@ -79,6 +84,7 @@ def test_a_bad_setting_is_a_short_error(tmp_path, flags, message):
     assert (tmp_path / "notes.txt").read_text() == "not a database " * 100
 
 
+@pytest.mark.slow
 def test_an_unreachable_postgresql_is_a_short_error_without_the_password():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
@@ -89,11 +95,13 @@ def test_an_unreachable_postgresql_is_a_short_error_without_the_password():
     assert "hunter2" not in finished.stderr
 
 
+@pytest.mark.slow
 def test_a_postgresql_database_that_could_not_hold_unicode_is_refused(postgres):
     db = postgres.new_database("ENCODING 'LATIN1' TEMPLATE template0")
     assert_fails_briefly(perdure("server", "--db", db, "--listen", "127.0.0.1:0"), "encoding is LATIN1")
 
 
+@pytest.mark.slow
 def test_a_newer_schema_is_refused(db):
     Server(db).kill()
     execute(db, "UPDATE perdure_version SET version_num = '9999'")
@@ -101,6 +109,7 @@ def test_a_newer_schema_is_refused(db):
     assert_fails_briefly(perdure("server", "--db", db, "--listen", "127.0.0.1:0"), "'9999', which is newer")
 
 
+@pytest.mark.slow
 def test_a_schema_from_before_any_release_is_refused(tmp_path):
     Server(db := f"sqlite:///{tmp_path}/perdure.db").kill()
     execute(db, "UPDATE perdure_version SET version_num = '0001'")

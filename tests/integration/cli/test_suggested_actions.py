@@ -86,6 +86,7 @@ def test_an_unserved_handler_a_pause_and_a_policy(cluster, suggested, key):
     assert suggested(held) == ["policy list"]
 
 
+@pytest.mark.slow
 def test_the_suggested_worker_lists_the_queues_that_the_run_waits_in(cluster, suggested, key):
     cluster.raw.work.Lease(LeaseRequest(worker_id=key, handlers=[{"name": key, "queue": "gpu"}]))
     run = cluster.start(
@@ -99,6 +100,7 @@ def test_the_suggested_worker_lists_the_queues_that_the_run_waits_in(cluster, su
     assert suggested(cluster.start(Pipeline("p").stage("s", key, queue="worker:gone/1"))) == []
 
 
+@pytest.mark.slow
 def test_a_stage_whose_worker_is_gone_is_not_offered_a_rerun_in_the_same_queue(own_cluster):
     cluster = own_cluster(lease_seconds=1)
     gone = Stage("read", "read", queue="worker:gone/1")

@@ -38,6 +38,7 @@ def test_an_app_that_cannot_be_served_is_a_short_error(tmp_path, source, target,
     assert message in line
 
 
+@pytest.mark.slow
 def test_a_worker_that_starts_before_its_server_says_so_and_waits(tmp_path):
     (tmp_path / "shop.py").write_text(
         HEADER + "@app.handler\ndef greet(name: str): return f'Hello, {name}'\n"

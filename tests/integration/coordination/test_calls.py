@@ -273,6 +273,7 @@ def test_a_run_that_is_rerun_while_it_compensates_for_a_skip_keeps_its_unread_ca
 
 
 @pytest.mark.parametrize("then", ["returns", "raises", "continues", "waits"])
+@pytest.mark.slow
 def test_answers_that_are_too_large_for_one_turn_all_arrive(timed, then):
     @timed.app.workflow
     async def crowd(count: int):

@@ -21,6 +21,7 @@ OFFER = {
 }
 
 
+@pytest.mark.slow
 def test_quick_calls_mixed_with_other_calls_take_effect_once_in_order_and_replay(timed, note, events):
     @timed.app.entity
     class Book(BaseModel):

@@ -750,6 +750,7 @@ def test_the_name_of_a_cycle_masks_the_secrets_of_its_runs(timed):
     assert "hush" not in shown
 
 
+@pytest.mark.slow
 def test_an_entity_and_a_called_run_keep_only_the_secrets_that_they_were_given(timed, monkeypatch):
     monkeypatch.setattr(masks, "_MAX_ROWS", 30)
 

@@ -201,6 +201,7 @@ def test_a_queue_outlasts_a_restart(timed, job, events):
     assert events == [f"{name} {what}" for name in "abc" for what in ("begins", "ends")]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_too_large_for_one_transaction_waits_for_its_turn(timed, job):
     wide = Pipeline("job").add(*(Stage.sleep(f"s{number}", 1, depends_on=[]) for number in range(2_000)))
     first = timed.start(job, "a", key="k")

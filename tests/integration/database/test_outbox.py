@@ -246,6 +246,7 @@ def test_a_database_that_cannot_be_reached_only_delays(tmp_path, caplog):
             app.outbox(engine, name="late")
 
 
+@pytest.mark.slow
 def test_two_applications_never_take_each_others_rows(shop, tmp_path, caplog):
     ours, theirs = App(), App()
     outbox, (fulfil, _) = ours.outbox(shop.engine), with_workflows(ours)

@@ -21,6 +21,7 @@ def total(db, expression, table):
     return execute(db, f"SELECT coalesce(sum({expression}), 0) FROM perdure_{table}")[0][0]
 
 
+@pytest.mark.slow
 def test_a_workflow_that_continues_as_new_lets_go_of_old_signals_and_log_lines(timed, db):
     @timed.handler
     def note(number: int, ctx: Context):
@@ -97,6 +98,7 @@ def test_a_workflow_that_continues_often_leaves_the_log_lines_of_another_alone(t
     assert [line.message for line in run.logs()] == ["slow", *["fast"] * 10]
 
 
+@pytest.mark.slow
 def test_workflows_share_a_large_context_and_each_replays_the_one_that_it_began_with(timed, db):
     @timed.handler
     def change(number: int, ctx: Context):
@@ -141,6 +143,7 @@ def test_an_endless_workflow_keeps_few_snapshots_of_its_changing_context(timed, 
     assert total(db, "length(json)", "payloads") < 200_000
 
 
+@pytest.mark.slow
 def test_started_runs_share_their_starters_secrets_which_outlast_it(timed, db):
     @timed.handler
     def log_in(number: int, ctx: Context):
@@ -239,6 +242,7 @@ def test_code_and_callers_get_the_whole_error_of_a_stage_that_keeps_a_summary(ti
     assert (message in raised.value.message, raised.value.details) == (True, {"left": 0})
 
 
+@pytest.mark.slow
 def test_a_server_reads_only_the_rows_that_another_has_changed(postgres, tmp_path, monkeypatch):
     db, counts, catch_up = postgres.new_database(), [], run_reads.catch_up
     monkeypatch.setattr(run_reads, "catch_up", lambda *given: counts.append(catch_up(*given)) or counts[-1])

@@ -48,6 +48,7 @@ def rows_by_transaction(monkeypatch):
     return written
 
 
+@pytest.mark.slow
 def test_no_transaction_in_a_large_runs_life_is_large(timed, db, rows_by_transaction):
     run = timed.client.start(fan_out())
     assert timed.raw.succeed(timed.raw.lease()) == "ACCEPTED"
@@ -81,6 +82,7 @@ def test_a_backfill_of_large_runs_starts_them_a_few_at_a_time(timed, db, rows_by
     assert max(rows_by_transaction.values()) < MOST_ROWS
 
 
+@pytest.mark.slow
 def test_a_schedule_with_a_large_pipeline_replaces_its_large_run(timed, db, rows_by_transaction):
     timed.schedules.put("big", fan_out(), every=60, overlap="replace")
     timed.advance(121)
@@ -89,6 +91,7 @@ def test_a_schedule_with_a_large_pipeline_replaces_its_large_run(timed, db, rows
     assert max(rows_by_transaction.values()) < MOST_ROWS
 
 
+@pytest.mark.slow
 def test_other_callers_are_served_while_a_large_operation_is_being_decided(db, monkeypatch):
     has_begun, may_go_on, encode = threading.Event(), threading.Event(), PreparedOperation.encode
 
@@ -177,6 +180,7 @@ def test_a_workflow_starts_thousands_of_runs_in_one_turn(timed, db, rows_by_tran
     assert max(rows_by_transaction.values()) < MOST_ROWS
 
 
+@pytest.mark.slow
 def test_a_large_run_goes_on_after_a_restart(timed):
     run_id = timed.client.start(fan_out(handler="h")).id
     timed.restart(after=1)

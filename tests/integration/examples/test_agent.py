@@ -18,6 +18,7 @@ def run_example(**variables):
     return done.stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_it_runs_with_no_key():
     assert run_example() == [
         'Approving: Call refund with {"order_id": "order-42", "cents": 4900}',

@@ -1,9 +1,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from lib.environment import ROOT
 
 
+@pytest.mark.slow
 def test_the_script_keeps_only_the_order_that_was_delivered(tmp_path):
     command = [sys.executable, ROOT / "examples" / "checkout.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=90)

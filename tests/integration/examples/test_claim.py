@@ -1,9 +1,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from lib.environment import ROOT
 
 
+@pytest.mark.slow
 def test_the_script_tells_the_story_of_a_claim_that_is_paid_once(tmp_path):
     command = [sys.executable, ROOT / "examples" / "claim.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=90)

@@ -28,6 +28,7 @@ def stages_by_worker(done, total):
     return counts
 
 
+@pytest.mark.slow
 def test_two_workers_share_a_wide_graph(db, tmp_path):
     middle = {f"part-{number}": ["split"] for number in range(200)}
     file = tmp_path / "wide.json"
@@ -39,6 +40,7 @@ def test_two_workers_share_a_wide_graph(db, tmp_path):
     assert second > 0
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_script_runs_the_sample_saved_with_a_bom_and_crlf(tmp_path):
     script = shutil.copy(SCRIPT, tmp_path / "my_graph.py")
     file = tmp_path / "windows.json"

@@ -10,6 +10,7 @@ from lib.processes import Server, Worker
 from tests.support.cluster import perdure
 
 
+@pytest.mark.slow
 def test_the_order_ships_after_one_retry_under_one_key_and_shows_no_secret(tmp_path):
     command = [sys.executable, ROOT / "examples" / "order.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=90)

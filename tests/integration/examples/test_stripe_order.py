@@ -82,14 +82,14 @@ def test_a_second_event_for_a_shipped_order_is_not_refunded_by_itself(env, url):
     assert (second.result(), shop.refunded) == ("kept", set())
 
 
-def test_a_second_event_for_an_open_order_starts_it_again_and_refunds_nothing(env, url):
+def test_a_second_event_for_an_open_order_ships_nothing_more_and_is_left_to_a_person(env, url):
     run = shop.open_order(env.client, "order-42", "pi_1")
     run.pause()
     assert [run_of(env, deliver(url, each)).id for each in ("evt_paid", "evt_paid_again")] == [run.id] * 2
     run.resume()
 
     assert run.result() == "shipped"
-    assert env.client.get_run(run.view().successor).result() == "shipped"
+    stage_when(env.client.get_run(run.view().successor), "refund?", StageStatus.WAITING_FOR_APPROVAL)
     assert (shop.shipped, shop.refunded) == ({"order-42"}, set())
 
 

@@ -21,6 +21,7 @@ def path_of(method):
     return f"/{METHODS[method].containing_service.full_name}/{method}"
 
 
+@pytest.mark.slow
 def test_every_rpc_works_and_its_request_and_reply_fit_the_openapi_document(guarded, guarded_server):
     validate(document := guarded.get("/api/openapi.json").json())
 

@@ -268,6 +268,7 @@ class TestEvents:
         assert standing(chunks_of(lines)) == [forged, {"a": 1}]
         assert sum(line.startswith(("id", "event")) for line in lines) == 3
 
+    @pytest.mark.slow
     def test_readers_that_are_slow_or_gone_cost_bounded_memory_and_are_not_dropped_for_idle_ones(
         self, own_cluster
     ):
@@ -433,6 +434,7 @@ class TestSignedAddresses:
         with pytest.raises(InvalidRequest):
             cluster.client.start(WAITING).url(**options)
 
+    @pytest.mark.slow
     def test_an_address_has_the_public_url_and_outlasts_a_restart(self, db):
         with (
             Server(db, "--public-url", "https://runs.example/perdure/") as server,

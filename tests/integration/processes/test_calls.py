@@ -149,6 +149,7 @@ def test_a_timeout_kills_the_child_and_its_children(client):
     wait_until_gone(processes)
 
 
+@pytest.mark.slow
 def test_the_end_of_a_drain_kills_a_busy_child_and_lets_an_idle_one_leave_its_lifespan(tmp_path):
     with perdure.embedded(app, f"sqlite:///{tmp_path}/perdure.db", drain_seconds=0) as client:
         processes = processes_of(client.start(handlers.hang))
@@ -158,6 +159,7 @@ def test_the_end_of_a_drain_kills_a_busy_child_and_lets_an_idle_one_leave_its_li
     assert (tmp_path / "left").exists()
 
 
+@pytest.mark.slow
 def test_an_environment_uses_children_but_runs_overrides_in_the_test():
     fake = Mock(return_value=7)
     with Environment(app, overrides={handlers.double: fake}) as env:

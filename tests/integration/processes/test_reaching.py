@@ -40,6 +40,7 @@ def closure():
     return inner
 
 
+@pytest.mark.slow
 def test_an_app_from_a_factory_is_served_if_its_parts_can_be_reached():
     app, included = App(lifespan=lifespan), App()
     included.handler(process=True)(read_state)

@@ -52,6 +52,7 @@ def waiting_run(cluster):
     return run
 
 
+@pytest.mark.slow
 def test_a_run_goes_at_once_to_the_code_that_fits_and_keeps_to_it(cluster, serving):
     with serving(app_of("old"), "first"):
         runs = [waiting_run(cluster) for _ in range(4)]
@@ -159,6 +160,7 @@ class TestOnError:
         return object()
 
     @pytest.mark.parametrize("bug", ["typo", "typo_in_a_group", "typo_in_a_task", "bad_result"])
+    @pytest.mark.slow
     def test_a_bug_waits_for_its_fix_and_the_run_still_takes_signals(self, timed, bug):
         self.deploy(timed, getattr(self, bug))
         run = timed.start("careful")

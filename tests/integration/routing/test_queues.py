@@ -94,6 +94,7 @@ def test_steps_in_a_workers_own_queue_all_run_there(cluster, serving):
         assert [len(set(run.result(30))) for run in runs] == [1] * 6
 
 
+@pytest.mark.slow
 def test_they_fail_once_that_worker_has_been_gone_for_a_lease_period_but_not_while_it_is_busy(
     own_cluster, serving
 ):
@@ -118,6 +119,7 @@ def test_they_fail_once_that_worker_has_been_gone_for_a_lease_period_but_not_whi
     assert "waiting for a free worker" in waiting.view().waiting_on
 
 
+@pytest.mark.slow
 def test_a_queue_outlasts_a_restart_a_pause_and_a_rerun(own_cluster, serving):
     cluster = own_cluster()
     run = cluster.client.start(

@@ -192,6 +192,7 @@ def test_a_role_that_is_too_weak_is_denied_and_changes_nothing(keyed, callers):
 
 
 @both_ways
+@pytest.mark.slow
 def test_a_role_that_is_strong_enough_is_served(keyed, callers, way):
     def call(role, method):
         return way(callers[role], method, Things(keyed.admin).request(method))

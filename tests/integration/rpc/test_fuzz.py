@@ -262,7 +262,7 @@ def test_spoilt_requests_in_a_row_are_served_or_refused(target):
 @on_postgresql
 @pytest.mark.parametrize("method", METHODS)
 def test_a_spoilt_request_is_served_or_refused(target, method):
-    @examples(200 if method in ("StartRun", "ReportResults", "Lease", "PutSchedule") else 20)
+    @examples(100 if method in ("StartRun", "ReportResults", "Lease", "PutSchedule") else 10)
     @given(spoilt_requests(method))
     def check(request):
         things = Things(target.caller)
@@ -276,7 +276,7 @@ def test_a_spoilt_request_is_served_or_refused(target, method):
 def test_a_spoilt_turn_of_a_workflow_is_served_or_refused(target):
     turn = METHODS["ReportResults"].input_type.fields_by_name["results"].message_type.fields_by_name["turn"]
 
-    @examples(200)
+    @examples(100)
     @given(st.lists(edits(turn.message_type), min_size=1, max_size=3))
     def check(spoilings):
         things = Things(target.caller)

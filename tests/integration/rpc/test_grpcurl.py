@@ -58,6 +58,7 @@ def test_reflection_and_health_are_on(call):
     assert json.loads(call("grpc.health.v1.Health/Check")) == {"status": "SERVING"}
 
 
+@pytest.mark.slow
 def test_the_cookbook_prints_what_it_says(grpcurl, own_cluster):
     if shutil.which("jq") is None:
         pytest.skip("jq is not installed")

@@ -97,6 +97,7 @@ def test_a_client_works_after_a_fork_and_ignores_proxy_settings(cluster):
     assert finished.stdout.split() == ["RUNNING", "RUNNING"]
 
 
+@pytest.mark.slow
 def test_embedded_prints_nothing_and_its_runs_go_on_in_the_next_process(tmp_path):
     source = """
         import sys, perdure
@@ -154,6 +155,7 @@ def test_errors_survive_pickling():
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 async def test_awaited_calls_outlast_a_restart_of_the_server(own_cluster, number):
     cluster = own_cluster()
     async with AsyncClient(cluster.address) as client:

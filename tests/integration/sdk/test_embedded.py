@@ -62,6 +62,7 @@ def test_another_process_cannot_lease_from_a_test_environment():
         assert not run.view().stages["count"].attempts
 
 
+@pytest.mark.slow
 def test_with_listen_other_processes_reach_the_server(tmp_path):
     with perdure.embedded(App(), f"sqlite:///{tmp_path}/db", listen="127.0.0.1:0") as client:
         client.start("h")

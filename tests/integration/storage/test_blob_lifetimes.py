@@ -74,6 +74,7 @@ def cluster(with_blobs):
     return with_blobs
 
 
+@pytest.mark.slow
 def test_a_blob_is_deleted_with_the_last_run_that_refers_to_it(cluster, store, db):
     first = cluster.client.start(make, "shared")
     blob = first.result(60)
@@ -110,6 +111,7 @@ def test_a_refused_start_leaves_no_blob(cluster, store):
     wait_for_blobs(store, 0)
 
 
+@pytest.mark.slow
 def test_an_entity_keeps_only_the_blobs_of_its_present_state(cluster, store):
     profile = cluster.client.entity(Profile, "ann")
     for photo in (b"old", b"new"):
@@ -124,6 +126,7 @@ def test_an_entity_keeps_only_the_blobs_of_its_present_state(cluster, store):
     wait_for_blobs(store, 0)
 
 
+@pytest.mark.slow
 def test_a_workflow_that_continues_as_new_keeps_only_what_it_carries_on(cluster, store):
     run = cluster.client.start(carry, (6, Blob.of(b"kept"), None))
     for number in range(6):
@@ -151,6 +154,7 @@ def test_a_run_keeps_the_blobs_with_which_its_successor_would_start(cluster, sto
     assert cluster.client.blobs.get(Blob.of(b"for the successor").digest).read() == b"for the successor"
 
 
+@pytest.mark.slow
 def test_a_schedule_keeps_the_blobs_of_its_present_pipeline(cluster, store):
     schedules = cluster.client.schedules
     for text in (b"old", b"new"):
@@ -176,6 +180,7 @@ def test_a_very_large_start_keeps_its_blob(cluster, store):
     wait_for_blobs(store, 0)
 
 
+@pytest.mark.slow
 def test_retention_deletes_blobs(serve, store):
     cluster = serve("--blobs", store, "--retention", "1s")
     cluster.serve(app)
@@ -193,6 +198,7 @@ def test_a_blob_that_nothing_refers_to_is_kept_for_as_long_as_was_asked(tmp_path
         assert longer.read() == b"a week"
 
 
+@pytest.mark.slow
 def test_a_deletion_never_takes_a_blob_from_a_run_that_another_server_is_starting(serve, store):
     clusters = [serve("--blobs", store)]
     clusters.append(
@@ -226,6 +232,7 @@ def test_a_deletion_never_takes_a_blob_from_a_run_that_another_server_is_startin
 
 
 @on_sqlite
+@pytest.mark.slow
 def test_a_backup_covers_blobs(serve, db, tmp_path):
     cluster = serve()
     blob = Blob.of(data := content(3 * MIB))

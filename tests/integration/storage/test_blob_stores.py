@@ -120,6 +120,7 @@ def test_a_damaged_part_is_never_served_and_a_new_upload_repairs_it(with_blobs, 
     wait_for_blobs(store, 2)
 
 
+@pytest.mark.slow
 def test_another_applications_blob_is_not_found(db, serve, store):
     keys = [admin_key(db, app) for app in ("mine", "theirs")]
     address = serve("--blobs", store).address

@@ -272,6 +272,7 @@ def test_a_handler_may_delete_the_file_of_a_blob_that_it_has_made(tmp_path):
         assert env.client.start(render).result().read() == b"rendered"
 
 
+@pytest.mark.slow
 async def test_the_async_client_uploads_and_reads(with_blobs):
     with_blobs.serve(app)
     async with AsyncClient(with_blobs.address) as client:
@@ -281,6 +282,7 @@ async def test_the_async_client_uploads_and_reads(with_blobs):
             await client.blobs.get(digest_of(b"unknown"))
 
 
+@pytest.mark.slow
 def test_a_blob_is_stored_once_however_many_runs_and_stages_get_it(with_blobs, store):
     with_blobs.serve(app)
     data = content(2 * MIB, 2)

@@ -40,6 +40,7 @@ def swap_in(db, table, column, victim, donor):
     execute(db, f"UPDATE perdure_{table} SET {column} = ({value}) WHERE {key} = '{victim.id}'")
 
 
+@pytest.mark.slow
 def test_open_runs_with_swapped_rows_hold_up_no_other(serve, db, new_key_file):
     cluster = serve(KEY, new_key_file())
     victims, donor = [start(cluster.client, "v") for _ in NEEDED_BY_A_TASK], start(cluster.client, "d")
@@ -75,6 +76,7 @@ def test_open_runs_with_swapped_rows_hold_up_no_other(serve, db, new_key_file):
     assert victims[3].result(60) == "vvvvv"
 
 
+@pytest.mark.slow
 def test_altered_rows_of_ended_runs_are_errors_and_can_be_deleted_or_rekeyed(serve, db, new_key_file):
     cluster = serve(KEY, key_file := new_key_file())
     cluster.serve(app)
@@ -117,6 +119,7 @@ def test_altered_rows_of_ended_runs_are_errors_and_can_be_deleted_or_rekeyed(ser
     assert donor.result() == "vvvvv"
 
 
+@pytest.mark.slow
 def test_retention_deletes_a_run_whose_own_row_is_damaged(serve, db, new_key_file):
     cluster = serve(KEY, new_key_file())
     cluster.serve(app)
@@ -128,6 +131,7 @@ def test_retention_deletes_a_run_whose_own_row_is_damaged(serve, db, new_key_fil
     wait_until(lambda: not execute(db, "SELECT 1 FROM perdure_stages UNION SELECT 1 FROM perdure_labels"))
 
 
+@pytest.mark.slow
 def test_a_damaged_schedule_fails_only_its_own_ticks(serve, db, new_key_file):
     cluster = serve(KEY, new_key_file())
     schedules = cluster.client.schedules

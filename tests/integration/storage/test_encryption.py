@@ -31,6 +31,7 @@ def put_first(key_file, other):
 
 
 @on_sqlite
+@pytest.mark.slow
 def test_a_marker_is_in_no_byte_of_the_database_its_log_a_backup_or_the_blobs(serve, db, new_key_file):
     cluster = serve(KEY, new_key_file())
     cluster.serve(app)
@@ -65,6 +66,7 @@ def test_a_marker_is_in_no_byte_of_postgresqls_files(needs_postgres, tmp_path, s
         assert traces_in(Path(data), store) == []
 
 
+@pytest.mark.slow
 def test_a_server_refuses_to_start_with_a_missing_or_wrong_key(db, new_key_file, tmp_path):
     with embedded(app, db, encryption_key_file=(right := new_key_file())) as client:
         run_id = client.start(echo, MARKER).id
@@ -134,6 +136,7 @@ def test_a_key_file_is_read_as_people_save_it(tmp_path):
         assert "hunter2" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_a_rekey_encrypts_and_then_rotates_while_the_server_works(serve, db, store, new_key_file):
     before = serve("--blobs", store)
     before.serve(app)

@@ -159,6 +159,7 @@ def test_a_reset_leaves_the_chunks_of_other_stages(timed):
     assert standing([*got, *run.stream(after=got[-1].offset)]) == values(run) == ["b", "b", "A"]
 
 
+@pytest.mark.slow
 def test_an_expired_lease_keeps_its_chunks_until_another_attempt_begins(own_cluster):
     cluster = own_cluster(lease_seconds=0.5)
     raw = cluster.raw
@@ -417,6 +418,7 @@ class TestWorkflows:
         assert [values(run) for run in runs] == [[number] for number in range(20)]
 
 
+@pytest.mark.slow
 def test_a_producer_is_slowed_while_the_server_is_frozen_and_loses_nothing(own_cluster):
     cluster, go, emitted = own_cluster(), threading.Event(), []
 

@@ -46,6 +46,7 @@ def test_the_search_takes_a_key_a_part_of_one_or_the_start_of_an_id(cluster):
     assert found(forty_two[:20].upper()) == [forty_two]
 
 
+@pytest.mark.slow
 def test_the_front_page_tells_what_ended_and_what_needs_a_person(own_cluster):
     cluster = own_cluster()
     for code in ("BUSY", "BUSY", "is s3cret"):

@@ -217,6 +217,7 @@ def test_a_list_offers_only_the_actions_that_can_apply_to_it(cluster, name):
 
 
 @on_sqlite
+@pytest.mark.slow
 def test_the_front_page_says_when_it_leaves_out_failures_or_unserved_handlers(own_cluster):
     def says_more():
         text = get(cluster.server, "/").text

@@ -109,6 +109,7 @@ def test_a_count_that_may_be_too_low_says_so(cluster, name):
     assert (view.held, view.may_hold_more) == (MOST_CHECKED + 1, False)
 
 
+@pytest.mark.slow
 def test_the_handlers_of_a_worker_that_has_gone_stay_listed_as_unserved_on_every_server(own_cluster):
     cluster, handler = own_cluster(), uuid.uuid4().hex
     request = LeaseRequest(worker_id="w", handlers=[{"name": handler}], wait_seconds=60)

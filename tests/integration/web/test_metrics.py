@@ -16,6 +16,7 @@ def scrape(server, **headers):
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
 
+@pytest.mark.slow
 def test_metrics_tell_of_queues_attempts_losses_timers_and_waits(own_cluster):
     cluster = own_cluster(lease_seconds=0.5)
     odd = 'un"served\\'
@@ -42,6 +43,7 @@ def test_metrics_tell_of_queues_attempts_losses_timers_and_waits(own_cluster):
     assert found["perdure_pending_approvals",] == 1
 
 
+@pytest.mark.slow
 def test_a_stalled_workflow_is_counted(own_cluster):
     cluster = own_cluster()
     run = cluster.start("w")
@@ -92,6 +94,7 @@ def test_schedules_that_never_tick_are_bounded_and_take_no_label_from_one_that_d
     assert (len(found), found["s209"], "s000" in found) == (201, 1, False)
 
 
+@pytest.mark.slow
 def test_counters_are_present_at_zero_before_their_first_event(own_cluster):
     cluster = own_cluster()
     cluster.handler(name="offered")(lambda: None)
@@ -108,6 +111,7 @@ def test_counters_are_present_at_zero_before_their_first_event(own_cluster):
     assert {key: found.get(key) for key in expected} == dict.fromkeys(expected, 0)
 
 
+@pytest.mark.slow
 def test_started_and_skipped_ticks_are_counted(own_cluster):
     cluster = own_cluster()
     schedules = cluster.client.schedules
@@ -145,6 +149,7 @@ def test_chunks_resets_and_webhook_requests_are_counted_from_zero(own_cluster):
     assert counts() == (5, 1, [2, 1, 0, 1])
 
 
+@pytest.mark.slow
 def test_metrics_follow_the_keys_and_health_needs_none(own_cluster):
     cluster = own_cluster()
     server = cluster.server

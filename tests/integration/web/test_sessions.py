@@ -88,6 +88,7 @@ def test_links_redirects_and_the_cookie_keep_a_path_prefix(site):
     )
 
 
+@pytest.mark.slow
 def test_a_restore_does_not_bring_back_a_session(tmp_path):
     db, backup = f"sqlite:///{tmp_path}/perdure.db", tmp_path / "backup.db"
     with Server(db) as server:

@@ -111,6 +111,7 @@ def test_a_post_that_does_not_say_it_comes_from_the_dashboard_is_refused(keyed, 
     assert post(keyed, "/sign-in", headers, key=keyed.key).status == 403
 
 
+@pytest.mark.slow
 def test_a_foreign_host_is_served_only_with_keys_and_tls(keyed, tmp_path):
     named = {"Host": "perdure.example", "Origin": "https://perdure.example"}
     for host in ("perdure.example", "localhost.example", "127.0.0.1.example", "["):

@@ -100,6 +100,7 @@ def test_a_step_asked_for_before_the_code_hears_of_the_cancel_never_runs(timed):
 
 
 @pytest.mark.parametrize("by", ["the run's cancel", "a timeout in the code"])
+@pytest.mark.slow
 def test_compensation_never_overtakes_a_step_that_is_slow_to_stop(own_cluster, by):
     cluster = own_cluster(lease_seconds=1.5)
     events, began = [], threading.Event()
@@ -133,6 +134,7 @@ def test_compensation_never_overtakes_a_step_that_is_slow_to_stop(own_cluster, b
     assert events == ["stopped", "undone"]
 
 
+@pytest.mark.slow
 def test_the_await_on_a_cancelled_step_ends_when_its_lease_is_lost(own_cluster):
     cluster = own_cluster(lease_seconds=1)
 

@@ -237,6 +237,7 @@ PROTECTED = [
 ]
 
 
+@pytest.mark.slow
 def test_a_cancel_lets_protected_work_finish_and_only_force_stops_it(timed, work):
     @timed.app.workflow
     async def main(index: int):

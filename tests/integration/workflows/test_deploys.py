@@ -242,6 +242,7 @@ async def main():
 """
 
 
+@pytest.mark.slow
 def test_the_replay_command_checks_open_runs_and_changes_nothing(own_cluster, tmp_path):
     cluster = own_cluster()
     (tmp_path / "old.py").write_text(SHOP)
@@ -298,6 +299,7 @@ def test_workflows_finish_through_sigkills_of_server_and_worker(own_cluster):
     assert len(cluster.ledger()) <= 20 * 16 + 3 * 10
 
 
+@pytest.mark.slow
 def test_the_replay_command_passes_code_that_computes_with_a_secret(own_cluster, tmp_path):
     cluster = own_cluster()
     (tmp_path / "shop.py").write_text(

@@ -137,6 +137,7 @@ class InMemory:
 
 
 @pytest.mark.parametrize("batch", range(4))
+@pytest.mark.slow
 def test_random_workflows_come_out_the_same_however_they_are_interrupted(batch):
     for seed in range(batch * 40, (batch + 1) * 40):
         program = programs.random_program(Random(seed))

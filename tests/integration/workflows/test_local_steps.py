@@ -252,6 +252,7 @@ def test_a_rerun_of_an_earlier_step_is_refused_while_a_later_one_may_be_unreport
     assert run.result(60) == gated.calls == ["first", "second", "third"]
 
 
+@pytest.mark.slow
 def test_a_step_whose_task_is_cancelled_from_outside_frees_its_slot(own_cluster, promoting):
     cluster = own_cluster(lease_seconds=1)
 
@@ -312,6 +313,7 @@ def test_a_gather_spreads_over_the_workers(cluster, unhurried):
     assert {view.stages[name].attempts[0].worker for name in ("meet", "meet#2")} == {"one", "other"}
 
 
+@pytest.mark.slow
 def test_a_crash_repeats_only_the_step_in_flight_under_the_same_key(own_cluster):
     cluster = own_cluster(lease_seconds=1)
     worker = cluster.worker_process()

@@ -325,6 +325,7 @@ def test_nothing_is_written_through_an_open_database_connection(history, db):
         assert connection.execute("select * from paid").fetchall() == []
 
 
+@pytest.mark.slow
 def test_a_worker_stalls_the_run_and_sends_nothing_of_that_turn(cluster, bank):
     def pay():
         workflow.values["paid"] = True

@@ -28,6 +28,7 @@ def inbox(*, passes_on):
     return app
 
 
+@pytest.mark.slow
 def test_queued_signals_stall_a_continuation_until_the_code_passes_them_on(timed):
     timed.app = inbox(passes_on=False)
     run = timed.start("main")

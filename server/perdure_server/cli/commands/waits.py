@@ -2,10 +2,11 @@
 
 import getpass
 import shlex
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from perdure import Run
 from perdure._client.request_ids import request_id
 from perdure._shared.endpoints import DEFAULT_ADDRESS
 from perdure_server.cli.option_values import parse_duration, parse_payload
@@ -65,8 +66,7 @@ def approve(
 ) -> None:
     """Approve a stage that is waiting for approval."""
     with run_to_change(run_name, address, timeout) as run:
-        is_recorded = run.approve(stage, by=by or getpass.getuser(), comment=comment)
-    _say_decided(stage, "approved", is_recorded=is_recorded)
+        _decide(run, "ApproveStage", "approved", stage, by=by or getpass.getuser(), comment=comment)
 
 
 def reject(
@@ -79,10 +79,10 @@ def reject(
 ) -> None:
     """Reject a stage that is waiting for approval."""
     with run_to_change(run_name, address, timeout) as run:
-        is_recorded = run.reject(stage, reason=reason, by=by or getpass.getuser())
-    _say_decided(stage, "rejected", is_recorded=is_recorded)
+        _decide(run, "RejectStage", "rejected", stage, reason=reason, by=by or getpass.getuser())
 
 
-def _say_decided(stage: str, verb: str, *, is_recorded: bool) -> None:
+def _decide(run: Run[Any], method: str, verb: str, stage: str, **fields: str | None) -> None:
+    reply = run._drive(run._change(method, stage=stage, **fields))
     repeated = f"{stage!r} had already been {verb}, so nothing more was recorded."
-    typer.echo(escaped(f"{verb.capitalize()} {stage!r}." if is_recorded else repeated))
+    typer.echo(escaped(repeated if reply.already_decided else f"{verb.capitalize()} {stage!r}."))

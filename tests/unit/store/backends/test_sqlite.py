@@ -24,6 +24,7 @@ def old_sqlite(monkeypatch):
     monkeypatch.setattr(sqlite3, "connect", limited)
 
 
+@pytest.mark.slow
 def test_a_large_run_works_and_is_shown_with_999_variables(old_sqlite):
     app, labels = App(), {f"key{n}": "it's?" for n in range(64)}
     app.handler(name="h")(lambda: 1)
