@@ -60,6 +60,8 @@ def queue_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     # compensate for that step, and then be cancelled in the middle of doing so.
     if stage.kind.runs_handler:
         is_omitted = owner.workflow.cancel_state is CancelState.REQUESTED and not step.is_protected
+        # If the cancel entry has ended the code's wait for the step, a rerun of the step gives it nothing to read.
+        is_omitted |= step.asked_at < owner.workflow.cancel_entry and not step.is_protected
     else:
         is_omitted = stage.status is StageStatus.CANCELLED
     if is_omitted or owner.status.is_terminal or owner.workflow.restart:
