@@ -75,3 +75,9 @@ def test_a_child_that_is_rerun_while_its_parent_compensates_gives_its_signal_bac
     batch = Batch()
     batch.play(308051)
     assert batch.tally["seeds"] == 1
+
+
+def test_a_clean_up_child_that_is_stopping_for_a_rerun_still_finishes_after_a_cancel():
+    batch = Batch()
+    batch.play(308530)
+    assert batch.tally["seeds"] == 1

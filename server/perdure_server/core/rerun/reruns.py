@@ -79,6 +79,15 @@ def finish_pending_rerun(run: Run, ctx: DecisionContext) -> None:
             progress.advance(run, [], ctx)
 
 
+def has_stopped_protected_step(run: Run) -> bool:
+    """Return whether a stage that is stopped for a rerun is, or is inside, a clean-up step or a shielded step."""
+    return any(
+        each.step is not None and each.step.is_protected
+        for stage in filter(_awaits_rerun, run.stages.values())
+        for each in (stage, *run.ancestors(stage))
+    )
+
+
 def refuse_while_rerun_is_pending(run: Run) -> None:
     if run.pending_rerun is not None:
         raise Conflict(f"run {run.id} already has a rerun that waits for its workflows to compensate")

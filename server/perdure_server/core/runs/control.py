@@ -9,6 +9,7 @@ from perdure_server.core.attempts import concurrency_slots
 from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, planning, progress, transitions
 from perdure_server.core.model.run import Run
+from perdure_server.core.rerun import reruns
 
 
 def cancel(run: Run, ctx: DecisionContext, *, force: bool = False) -> None:
@@ -18,9 +19,14 @@ def cancel(run: Run, ctx: DecisionContext, *, force: bool = False) -> None:
     run.require_open("it cannot be cancelled")
 
     _set_paused(run, False, ctx)
-    run.status, run.pending_rerun = RunStatus.CANCELLING, None
+    run.status = RunStatus.CANCELLING
     ctx.touch(run)
-    progress.advance(run, cancelling.cancel(run, run.at(run.top_level), ctx, force=force), ctx)
+    changed = cancelling.cancel(run, run.at(run.top_level), ctx, force=force)
+    # The cancel ends a pending rerun, unless it has spared clean-up that is stopped for that rerun and must restart.
+    if run.pending_rerun is not None and not reruns.has_stopped_protected_step(run):
+        run.pending_rerun = None
+    progress.advance(run, changed, ctx)
+    reruns.finish_pending_rerun(run, ctx)
 
 
 def pause(run: Run, ctx: DecisionContext) -> None:
