@@ -55,10 +55,11 @@ class BlobStore:
     @cached_property
     def id(self) -> str:
         """A random id that the store gets when it is first used. It tells whether two servers have the same store."""
-        if not self.stored_id():
-            with self._failures():
-                self._objects.put_if_absent(ID_OBJECT, secrets.token_hex(8).encode())
-            self.sync("")
+        if stored := self.stored_id():
+            return stored
+        with self._failures():
+            self._objects.put_if_absent(ID_OBJECT, secrets.token_hex(8).encode())
+        self.sync("")
         if not (stored := self.stored_id()):
             raise Overloaded(
                 f"the file {ID_OBJECT!r} in the server's blob store {self.name} is empty; if it stays so, delete it"

@@ -29,7 +29,11 @@ class Folder:
         target = self._place_for(name, len(data))
         with tempfile.NamedTemporaryFile(dir=target.parent, prefix=".", delete=False) as file:
             _fill(file, data)
-        Path(file.name).replace(target)
+        try:
+            Path(file.name).replace(target)
+        except OSError:
+            Path(file.name).unlink(missing_ok=True)
+            raise
 
     def put_if_absent(self, name: str, data: bytes) -> None:
         """Another process may briefly see the file empty. A hard link would avoid that, but many shares have none."""
