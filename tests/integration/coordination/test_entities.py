@@ -788,7 +788,7 @@ def test_an_entity_and_a_called_run_keep_only_the_secrets_that_they_were_given(t
         assert "hush" not in str(timed.client.get_run(call.id).history())
 
 
-def test_a_cancelled_caller_logs_that_its_call_goes_on_and_compensates_behind_it(timed):
+def test_a_caller_whose_code_stops_waiting_logs_that_its_call_goes_on_and_compensates_behind_it(timed):
     @timed.app.entity
     class Stock(BaseModel):
         events: list[str] = []
@@ -800,17 +800,12 @@ def test_a_cancelled_caller_logs_that_its_call_goes_on_and_compensates_behind_it
     @timed.app.workflow
     async def order() -> None:
         try:
-            await workflow.entity(Stock, "lamp").call(Stock.note, "hold")
-        finally:
+            await asyncio.wait_for(workflow.entity(Stock, "lamp").call(Stock.note, "hold"), 1)
+        except TimeoutError:
             await workflow.entity(Stock, "lamp").call(Stock.note, "release")
 
     run = timed.start(order)
-    timed.advance(1)
-    run.cancel()
     timed.advance(60)
-    assert (run.view().status, timed.client.entity(Stock, "lamp").state().events) == (
-        "CANCELLED",
-        ["hold", "release"],
-    )
+    assert timed.client.entity(Stock, "lamp").state().events == ["hold", "release"]
     [warning] = run.logs()
     assert "its call may still take effect" in warning.message

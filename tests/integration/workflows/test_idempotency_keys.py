@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from perdure import App, Context, Failure, Retry, workflow
-from perdure.testing import Environment
+from perdure.testing import Environment, replay
 
 QUICKLY = Retry(interval=1, jitter=False)
 
@@ -43,6 +43,44 @@ def test_a_childs_continuation_changes_no_key_of_its_parent(timed, work):
     run.rerun("main")
     assert run.result(10) == "pay"
     assert work.effects() == ["tick 1", "tick 0", "pay", "tick 1", "tick 0"]
+
+
+@pytest.mark.parametrize("has_finished", [False, True])
+@pytest.mark.parametrize("last_input", [None, "last", "x" * 100_000], ids=["none", "small", "large"])
+def test_a_child_that_a_rerun_asks_for_again_begins_at_its_latest_continuation(
+    timed, work, has_finished, last_input
+):
+    bugs = ["a bug"]
+
+    @timed.app.workflow
+    async def ticker(text: str | None = None):
+        await work(f"tick {(text or '')[:5]}")
+        if text == "first":
+            workflow.continue_as_new(last_input)
+        await asyncio.sleep(0 if has_finished else 60)
+        return text
+
+    @timed.app.workflow
+    async def main():
+        async def check():
+            if bugs:
+                raise RuntimeError(bugs[0])
+
+        checking = asyncio.create_task(check())
+        ticking = asyncio.ensure_future(ticker("first"))
+        await asyncio.sleep(10)
+        await checking
+        return await ticking
+
+    run = timed.start(main)
+    timed.advance(20)
+    assert run.view().status == "FAILED"
+    bugs.clear()
+    run.rerun()
+    timed.advance(100)
+    assert run.result(10) == last_input
+    assert work.calls == ["tick first", f"tick {(last_input or '')[:5]}"]
+    replay(timed.app, run.history())
 
 
 @pytest.mark.parametrize("in_children", [False, True])

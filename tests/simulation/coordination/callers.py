@@ -100,7 +100,13 @@ class Callers:
                 if random.random() < (0.85 if payers > 1 else 0.3):
                     self._call(time, "pay", order)
                 else:
-                    self._start(time, _of_one_stage(order["id"], "transfer", order))
+                    self._start(time, _of_one_stage(order["id"], "transfer", order), self._cancel_some)
+
+    def _cancel_some(self, answer):
+        self._wait_for(answer)
+        if not isinstance(answer, Exception) and self._random.random() < 0.4:
+            request = wire.CancelRunRequest(run_id=answer.run_id)
+            self._clients.mutate(self._random.uniform(0, 0.6), Cancel, request)
 
     def _plan_burst(self):
         """Call one account many times at once. A call either adds nothing, or fails."""

@@ -63,7 +63,7 @@ async def transfer(order: dict):
     await _add(order["from"], order, -order["amount"])
     try:
         await _add(order["to"], order, order["amount"], order["is_slow"])
-    except Failure:
+    except (Failure, asyncio.CancelledError):
         await _add(order["from"], order, order["amount"])
         return {"outcome": "failed"}
     return {"outcome": "paid"}

@@ -14,6 +14,7 @@ from perdure_server.core.coordination import (
     successors,
     watches,
 )
+from perdure_server.core.kinds.run_request import RunRequestKind
 from perdure_server.core.waits import calls
 from perdure_server.engine.coordination.follow_ups import FollowUps
 from perdure_server.engine.coordination.store import Store
@@ -92,6 +93,11 @@ def never_due(original, follow_ups, txn):
     follow_ups.next_due = float("inf")
 
 
+def forget_entity(original, sender, call):
+    original(sender, call)
+    RunRequestKind.of(sender._stage).calls_entity = False
+
+
 def no_refund(original, account, transfer_id, amount):
     is_refund = account.book[-1:] == [[transfer_id, -amount]]
     original(account, transfer_id, 0 if is_refund else amount)
@@ -112,6 +118,7 @@ BREAKAGES = [
     ("entities", starts, "start", ignore_id, "a repeated id got another run"),
     ("entities", entity_state, "finish", drop_new_state, "not what its completed calls left"),
     ("entities", Account, "_enter", no_refund, "a transfer changed the total"),
+    ("entities", requests._Sender, "_call_entity", forget_entity, "transfer changed the total"),
     ("entities", watches, "relay", nothing, "waits for what has already happened"),
     ("entities", watches, "_relay_one", keep_watch, "is left at the end"),
     ("calls", Store, "signal_with_id", nothing, "a call was delivered twice"),

@@ -14,6 +14,7 @@ from perdure_server.core.changes import Inheritance, Transfer
 from perdure_server.core.coordination import deadlocks, definitions, entity_calls, starts, watches
 from perdure_server.core.coordination.store import CoordinationStore
 from perdure_server.core.decision import DecisionContext
+from perdure_server.core.graph import cancelling, progress
 from perdure_server.core.kinds.run_request import RunRequestKind
 from perdure_server.core.model import idempotency
 from perdure_server.core.model.run import Run
@@ -24,20 +25,20 @@ from perdure_server.core.waits import signal_delivery
 from perdure_server.core.workflows import inherited_labels
 
 
-def unsent(run: Run) -> list[Stage]:
-    """Return the steps whose requests are yet to be sent, in the order in which the code made them."""
-    run.unsent_requests = {
-        position for position in run.unsent_requests if _is_unsent(run.stages.get(position))
-    }
-    return list(run.at(sorted(run.unsent_requests)))
+def due(run: Run) -> list[Stage]:
+    """Return the steps whose requests are yet to be sent or withdrawn, in the order in which the code made them."""
+    run.due_requests = {position for position in run.due_requests if _is_due(run.stages.get(position))}
+    return list(run.at(sorted(run.due_requests)))
 
 
-def send(run: Run, position: int, store: CoordinationStore, ctx: DecisionContext) -> None:
-    """Send the request of the step at this position, if it is still unsent."""
+def follow_up(run: Run, position: int, store: CoordinationStore, ctx: DecisionContext) -> None:
+    """Send or withdraw the request of the step at this position, if that is still to be done."""
     stage = run.stages.get(position)
-    if stage is None or not _is_unsent(stage):
-        return
+    if stage is not None and _is_due(stage):
+        (_withdraw if RunRequestKind.of(stage).was_sent else _send)(run, stage, store, ctx)
 
+
+def _send(run: Run, stage: Stage, store: CoordinationStore, ctx: DecisionContext) -> None:
     outcome: watches.Outcome | None
     try:
         outcome = _Sender(run, stage, store, ctx).send(stage.definition().run_request)
@@ -48,10 +49,35 @@ def send(run: Run, position: int, store: CoordinationStore, ctx: DecisionContext
         watches.end(run, stage, outcome, ctx)
 
 
-def _is_unsent(stage: Stage | None) -> bool:
-    return (
-        stage is not None and stage.status is StageStatus.SUSPENDED and not RunRequestKind.of(stage).was_sent
-    )
+def _withdraw(run: Run, stage: Stage, store: CoordinationStore, ctx: DecisionContext) -> None:
+    """Cancel the step of a workflow that is being stopped, together with its entity's call, if that has not begun.
+
+    Otherwise the step goes on waiting. A method that has begun may have had effects, and a call with an id of the
+    code's choosing may be another caller's too.
+    """
+    kind, owner = RunRequestKind.of(stage), run.parent_of(stage)
+    assert stage.step is not None and owner is not None and kind.target_id is not None
+    target = store.run(run.app, kind.target_id)
+    kind.is_to_withdraw = False
+    ctx.touch(run, stage)
+
+    # The code may have shielded the step since, or a rerun may have ended the request to stop.
+    is_unwanted = owner.stop_reason is not None and not stage.step.is_protected
+    is_own = not stage.definition().run_request.call_entity.id
+    if is_unwanted and is_own and target is not None and _has_yet_to_begin(target):
+        control.cancel(target, ctx)
+        kind.reset(run, stage, ctx)
+        # If a rerun sends the call again, it needs another id, or it would get the cancelled run.
+        stage.completions += 1
+        progress.advance(run, cancelling.cancel(run, [stage], ctx), ctx)
+
+
+def _has_yet_to_begin(call: Run) -> bool:
+    return not call.status.is_terminal and not call.stages[0].attempt_count
+
+
+def _is_due(stage: Stage | None) -> bool:
+    return stage is not None and stage.status is StageStatus.SUSPENDED and RunRequestKind.of(stage).is_due
 
 
 class _Sender:
@@ -126,6 +152,7 @@ class _Sender:
         )
 
         target = self._target(self._send_start(start))
+        RunRequestKind.of(self._stage).calls_entity = True
         watches.await_outcome(self._run, self._stage, target, 0, store, self._ctx)
 
     def _send_start(self, start: starts.Start) -> str:

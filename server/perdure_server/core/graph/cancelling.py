@@ -82,4 +82,8 @@ def _request_stop(run: Run, stage: Stage, reason: StopReason, ctx: DecisionConte
     if was_asked or stage.workflow is None or stage.workflow.restart:
         return []
     stage.workflow.request_cancel(ctx.now)
-    return [child for child, step in run.steps_of(stage) if not child.settled and step.is_ended_by_stop]
+    unsettled = [child for child in run.at(stage.children) if not child.settled]
+    for child in unsettled:
+        if child.kind.outlasts_stop:
+            child.kind.withdraw(run, child, ctx)
+    return [child for child in unsettled if child.is_ended_by_stop]

@@ -21,7 +21,15 @@ class RunRequestKind(Kind):
     """The step is SUSPENDED until its run's follow-up has sent the request, and then until any answer has come."""
 
     tag = "run_request"
-    stored_fields = ("was_sent", "target_id", "number", "start_cost", "start_queue")
+    stored_fields = (
+        "was_sent",
+        "target_id",
+        "number",
+        "start_cost",
+        "start_queue",
+        "calls_entity",
+        "is_to_withdraw",
+    )
     step_kind = STEP_KIND_REQUEST
     takes_input = True
 
@@ -32,6 +40,18 @@ class RunRequestKind(Kind):
     # If the request is a start: the cost of starting its pipeline (see `costs.py`), and its key's admission queue.
     start_cost: int = 0
     start_queue: str | None = None
+    # The request that was sent is a call of an entity, and the run's follow-up is to withdraw it if it can.
+    calls_entity: bool = False
+    is_to_withdraw: bool = False
+
+    @property
+    def outlasts_stop(self) -> bool:
+        return self.calls_entity
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the run's follow-up has to send or to withdraw the request, if the step is still open."""
+        return self.is_to_withdraw or not self.was_sent
 
     @classmethod
     def validate(cls, definition: pipeline_pb2.Stage) -> None:
@@ -74,6 +94,12 @@ class RunRequestKind(Kind):
             message = f"the step was cancelled, but its call may still take effect in run {self.target_id}"
             heartbeat_data.warn(run, stage, message, ctx)
 
+    def withdraw(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
+        self.is_to_withdraw = True
+        self.index(run, stage)
+        ctx.touch(run, stage)
+        ctx.follow_up(run)
+
     def _stop_watching(self, run: Run, stage: Stage, ctx: DecisionContext) -> bool:
         """Return whether the step was waiting for the other run."""
         if watch := self.watch(run, stage):
@@ -83,7 +109,11 @@ class RunRequestKind(Kind):
     def reset(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
         self._stop_watching(run, stage, ctx)
         self.was_sent, self.target_id, self.number = False, None, 0
+        self.calls_entity = self.is_to_withdraw = False
 
     def index(self, run: Run, stage: Stage) -> None:
         if stage.status is StageStatus.SUSPENDED:
-            (run.run_waits if self.was_sent else run.unsent_requests).add(stage.position)
+            if self.was_sent:
+                run.run_waits.add(stage.position)
+            if self.is_due:
+                run.due_requests.add(stage.position)

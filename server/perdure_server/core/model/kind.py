@@ -42,6 +42,11 @@ class Kind:
     is_workflow: ClassVar[bool] = False
     takes_input: ClassVar[bool] = False
 
+    @property
+    def outlasts_stop(self) -> bool:
+        """Whether a workflow that is being stopped must learn this step's outcome before its code is cancelled."""
+        return False
+
     @classmethod
     def of(cls, stage: Stage) -> Self:
         """Return the state of a stage that the caller knows to be of this kind."""
@@ -79,6 +84,9 @@ class Kind:
 
     def cancel(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
         """Let go of what the stage is waiting for, because it is being cancelled."""
+
+    def withdraw(self, run: Run, stage: Stage, ctx: DecisionContext) -> None:
+        """Try to take back what a step that `outlasts_stop` has asked for, because its workflow is being stopped."""
 
     def index(self, run: Run, stage: Stage) -> None:
         """Add a stage that was read from its row to the run's in-memory indexes that this kind uses."""

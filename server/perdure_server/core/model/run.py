@@ -225,9 +225,9 @@ class Run:
     descendant_signal_waits: dict[int, dict[int, None]] = field(default_factory=dict)
     # The run's READY stages, in one queue for each route, priority and limiter. See `graph/fair_queue.py`.
     run_queues: dict[RunQueueKey, RunQueue] = field(default_factory=dict)
-    # The positions of the steps whose requests to other runs are yet to be sent, and of those that wait for another
-    # run. A step stays in these sets until a reader finds that it no longer belongs there.
-    unsent_requests: set[int] = field(default_factory=set)
+    # The positions of the steps whose requests to other runs are yet to be sent or withdrawn, and of those that wait
+    # for another run. A step stays in these sets until a reader finds that it no longer belongs there.
+    due_requests: set[int] = field(default_factory=set)
     run_waits: set[int] = field(default_factory=set)
 
     @property

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from perdure._shared.enums import StageStatus
 from perdure.v1 import pipeline_pb2
+from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
 from perdure_server.core.model.kind import Kind
 from perdure_server.core.model.lease import Lease
 from perdure_server.core.model.workflow import Step, Workflow
@@ -170,6 +171,12 @@ class Stage:
     def spawned(self) -> bool:
         """Whether the stage may begin before its parent has ended, as a spawned stage or a step does."""
         return self.fingerprint is not None or self.step is not None
+
+    @property
+    def is_ended_by_stop(self) -> bool:
+        """Whether stopping the workflow cancels this step at once. A sleep stays, until the code cancels it itself."""
+        assert self.step is not None
+        return not (self.step.kind == STEP_KIND_SLEEP or self.step.is_protected or self.kind.outlasts_stop)
 
     @property
     def may_have_local_step(self) -> bool:

@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
-
 
 class Restart(StrEnum):
     """Why a workflow whose code has ended will run again. It first waits for its open steps to stop."""
@@ -201,11 +199,6 @@ class Step:
     @property
     def is_protected(self) -> bool:
         return self.is_cleanup or self.is_shielded
-
-    @property
-    def is_ended_by_stop(self) -> bool:
-        """Whether stopping the workflow cancels this step. A sleep stays, until the code cancels it itself."""
-        return self.kind != STEP_KIND_SLEEP and not self.is_protected
 
     def set_entry(self, number: int) -> None:
         self.entry_state, self.entry = EntryState.WRITTEN, number

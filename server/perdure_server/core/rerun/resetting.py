@@ -69,7 +69,8 @@ def remove(
 
     The effects of the `preserved` stages must not happen again, so a stage that replaces one of them gets the same
     idempotency key. If the preserved stage is a completed step with no children, and is neither a workflow nor a wait
-    for a signal, a replacement with the same input also gets its output, without running.
+    for a signal, a replacement with the same input also gets its output, without running. If it is a workflow that
+    has continued as new, such a replacement begins at its latest continuation.
     """
     for member in [member for root in roots for member in run.subtree(root)]:
         completed = member.status is StageStatus.COMPLETED
@@ -93,6 +94,7 @@ def remove(
                 member.first_chunk = first_chunk
         elif isinstance(member.kind, WorkflowKind) and member.kind.continuations:
             member.restarted_from = [*member.restarted_from, member.kind.continuations]
+            member.kind.continuations = 0
 
 
 def reset(run: Run, to_reset: Iterable[Stage], ctx: DecisionContext) -> None:

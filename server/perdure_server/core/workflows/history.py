@@ -115,20 +115,23 @@ def review(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 def retract(run: Run, stage: Stage, number: int, ctx: DecisionContext) -> bool:
     """Remove an entry that no accepted turn has seen, and return whether it was removed.
 
-    The entry of a clean-up step or a shielded step is never removed.
+    The entry of a clean-up step or a shielded step is never removed. Nor is that of an entity's call, unless the caller
+    is itself an entity's method, which must be told of its cancellation because it loses its changes to the state.
     """
     workflow, child = stage.workflow, step_of(run, stage, number)
     assert workflow is not None and workflow.entries is not None
     if child is None or child.step is None or child.step.is_protected or number <= workflow.consumed:
         return False
+    if child.kind.outlasts_stop and not (run.entity_call is not None and stage.position == 0):
+        return False
 
-    # Later outcomes are removed too, so that they don't overtake this one. Only sleeps, clean-up steps and shielded
-    # steps keep their entries.
+    # Later outcomes are removed too, so that they don't overtake this one. Only the steps that a stop does not end
+    # keep their entries.
     later = list(run.at(position for position in workflow.entries[number:] if position is not None))
     del workflow.entries[number - 1 :]
     for each in later:
         assert each.step is not None
-        if each.step.is_ended_by_stop:
+        if each.is_ended_by_stop:
             omit_outcome(run, each, ctx)
         else:
             workflow.entries.append(each.position)
@@ -195,7 +198,7 @@ def _write_outcomes(run: Run, stage: Stage, workflow: Workflow, ctx: DecisionCon
         assert child.step is not None
         # A workflow that is being stopped gets no more signals. An outcome that arrived after an unread signal
         # would overtake that signal, so it is omitted.
-        is_cut_off = is_stopping and child.step.is_ended_by_stop and run.unread.has_before(arrival)
+        is_cut_off = is_stopping and child.is_ended_by_stop and run.unread.has_before(arrival)
         if child.step.is_awaited and is_cut_off:
             omit_outcome(run, child, ctx)
         elif child.step.is_awaited:
@@ -267,7 +270,7 @@ def _delays_cancellation(workflow: Workflow, child: Stage, step: Step) -> bool:
     """Return whether the cancel entry must wait for this step to settle."""
     if step.kind == STEP_KIND_SLEEP:
         return step.is_cleanup and (child.deadline or 0) <= workflow.asked_to_stop_at + CLEANUP_SLEEP_SECONDS
-    return step.is_cleanup or (child.kind.runs_handler and not step.is_shielded)
+    return step.is_cleanup or ((child.kind.runs_handler or child.kind.outlasts_stop) and not step.is_shielded)
 
 
 def _append_entry(run: Run, owner: Stage, position: int | None, ctx: DecisionContext) -> tuple[int, float]:

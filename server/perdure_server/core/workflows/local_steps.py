@@ -78,9 +78,7 @@ def add(run: Run, stage: Stage, local: LocalStep, ctx: DecisionContext) -> Token
     started_at = max(ctx.now - seconds, turn.started_at) if seconds > 0 else ctx.now
     child.created_at = child.began_at = started_at
     # A request to stop that came while the step was running would have cancelled it.
-    is_cancelled = (
-        workflow.cancel_state is CancelState.REQUESTED and child.step and child.step.is_ended_by_stop
-    )
+    is_cancelled = workflow.cancel_state is CancelState.REQUESTED and child.is_ended_by_stop
     token = None
     if is_misnamed:
         leases.record_lost_attempt(run, child, turn.worker_id, started_at, ctx)

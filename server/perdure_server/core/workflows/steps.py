@@ -202,6 +202,9 @@ def _end_if_decided(
     if former is None or former.step is None or not _is_same(former.step, step):
         former = None
         streams.withdraw_all(run, child, ctx)
+    else:
+        _take_over_continuation(run, former, child, ctx)
+
     if former is not None and former.output_size:
         # The step had completed before a retry or a rerun removed it, so its result is reused. See
         # `resetting.remove`.
@@ -216,11 +219,26 @@ def _end_if_decided(
             error = Payload.ERROR.value
             ctx.copy((run.id, former.position, error), (run.id, child.position, error), former.error_size)
         transitions.end(run, child, StageStatus.FAILED, ctx)
-    elif too_late and step.is_ended_by_stop:
+    elif too_late and child.is_ended_by_stop:
         step.omit_entry()
         transitions.end(run, child, StageStatus.CANCELLED, ctx)
     elif step.kind == wire.STEP_KIND_START:
         _start_run(run, child, new.start_run, ctx)
+
+
+def _take_over_continuation(run: Run, former: Stage, child: Stage, ctx: DecisionContext) -> None:
+    """Make a child workflow begin at the continuation that the step which it replaces had reached.
+
+    The steps of the earlier continuations have been deleted, so nothing else could keep them from running again.
+    """
+    if not isinstance(former.kind, WorkflowKind) or not former.kind.continuations:
+        return
+    kind = WorkflowKind.adopt(child)
+    kind.continuations, kind.is_continuing = former.kind.continuations, True
+    transitions.prepare_new_input(run, child, ctx)
+    child.input_size, payload = former.input_size, Payload.INPUT.value
+    if former.input_size:
+        ctx.copy((run.id, former.position, payload), (run.id, child.position, payload), former.input_size)
 
 
 def _is_same(former: Step, step: Step) -> bool:

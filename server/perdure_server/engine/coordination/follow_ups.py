@@ -167,9 +167,9 @@ class _Pass:
             self._update_admission(run)
         if run.is_watched and (run.unrelayed_calls or run.status.is_terminal):
             watches.relay(run, store, ctx)
-        for stage in requests.unsent(run) if run.unsent_requests else ():
+        for stage in requests.due(run) if run.due_requests else ():
             store.check_budget()
-            self._send(run, stage)
+            self._follow_up_request(run, stage)
 
         # A step above may have given the run more to do, such as by ending it.
         if run.id not in ctx.changes.follow_ups:
@@ -196,12 +196,12 @@ class _Pass:
                 early_turns.apply(run, early, self._store, self._ctx)
                 self._txn.quick_calls[early.queue_key] += early_turns.has_ended_at_once(run)
 
-    def _send(self, run: Run, stage: Stage) -> None:
-        """Send a step's request. The part names what else it changes, for a large operation to reserve."""
+    def _follow_up_request(self, run: Run, stage: Stage) -> None:
+        """Send or withdraw a step's request. The part names what else it changes, for a large operation to reserve."""
         kind, store = RunRequestKind.of(stage), self._store
         cost, other_id = (
             STAGE_COST + stage.input_size + kind.start_cost,
-            stage.definition().run_request.cancel.run_id,
+            kind.target_id or stage.definition().run_request.cancel.run_id,
         )
         queue_key = None
         if other_id and (target := store.run(run.app, other_id)):
@@ -212,7 +212,7 @@ class _Pass:
             if holder := store.run(run.app, other_id):
                 admission.require_followed_up(holder)
 
-        part = FollowUpPart(run, partial(_send_at, stage.position), cost, other_id)
+        part = FollowUpPart(run, partial(_follow_up_at, stage.position), cost, other_id)
         part.queue_key = queue_key
         self._decide(part)
 
@@ -223,5 +223,5 @@ class _Pass:
             raise NotYet
 
 
-def _send_at(position: int, run: Run, store: Store, ctx: DecisionContext) -> None:
-    requests.send(run, position, store, ctx)
+def _follow_up_at(position: int, run: Run, store: Store, ctx: DecisionContext) -> None:
+    requests.follow_up(run, position, store, ctx)

@@ -223,6 +223,8 @@ def of_run(reader: ViewReader, run: Run) -> str:
     if stage.step is not None and stage.step.is_protected:
         where = "in an except or finally block" if stage.step.is_cleanup else "under asyncio.shield"
         sentence += f"; that step is {where}, so only a forced cancel stops it"
+    elif stage.kind.outlasts_stop:
+        sentence += "; cancel that call's run too, or force the cancel, if it should not wait for the call"
     return f"cancelling; {sentence}"
 
 

@@ -14,7 +14,8 @@ class Accounts:
         self._books = {}
         # The id of the transfer that each run is a part of.
         self._transfers = {}
-        # The transfers that may be half done, because an operator has cancelled, rerun or skipped a part of them.
+        # The transfers that may be half done, because an operator has rerun or skipped a part of them, cancelled one of
+        # their calls, or cancelled them by force.
         self._disturbed = set()
 
     def check(self, change):
@@ -22,9 +23,10 @@ class Accounts:
             if run.name.startswith(("Account", "transfer")):
                 self._transfers[run.id] = change.value(run.id, 0, Payload.INPUT)["id"]
         for run in [*change.commit.runs.values(), *change.commit.deleted_runs.values()]:
-            if run.id in self._transfers and (
-                run.id in change.rewound or run.status in ("CANCELLING", "CANCELLED")
-            ):
+            is_cut_short = run.id in change.cancels and (
+                change.cancels[run.id] or run.entity_call is not None
+            )
+            if run.id in self._transfers and (run.id in change.rewound or is_cut_short):
                 self._disturbed.add(self._transfers[run.id])
         for run in change.new_runs():
             if run.entity_call is not None:

@@ -19,6 +19,8 @@ class Change:
     starts: list
     # The ids of the runs that an operator has ever rerun or skipped in, so that their code may have acted twice.
     rewound: set
+    # For each run that an operator has ever cancelled, whether any such cancel was forced.
+    cancels: dict
     tally: Counter
 
     def new_runs(self):

@@ -5,7 +5,7 @@ These checks hold only plain data, so a deep copy of this object is a snapshot o
 
 from perdure._shared.errors import Conflict
 from perdure.v1.pipeline_pb2 import IF_OPEN_FAIL
-from perdure_server.engine.commands.control_commands import Rerun, Skip
+from perdure_server.engine.commands.control_commands import Cancel, Rerun, Skip
 from perdure_server.engine.commands.run_commands import Start, StartsRun
 from tests.simulation.coordination.callers import RunCall
 from tests.simulation.coordination.checks import open_runs, queue_rows
@@ -23,14 +23,16 @@ class Coordination:
     def __init__(self):
         self._accounts, self._calls = Accounts(), Calls()
         self._checks = [Keys(), Messages(), Windows(), Requests(), self._accounts, self._calls]
-        self._rewound = set()
+        self._rewound, self._cancels = set(), {}
         # The id of the run that each idempotency key has got.
         self._started = {}
 
     def after_commit(self, world, commit, commands, applied):
         self._rewound.update(each.request.run_id for each in commands if isinstance(each, Rerun | Skip))
+        for request in (each.request for each in commands if isinstance(each, Cancel)):
+            self._cancels[request.run_id] = request.force or self._cancels.get(request.run_id, False)
         starts = [*self._first_starts(world, commit, commands)]
-        change = Change(world.stored, commit, applied, starts, self._rewound, world.tally)
+        change = Change(world.stored, commit, applied, starts, self._rewound, self._cancels, world.tally)
         for each in self._checks:
             each.check(change)
         open_runs.check(change, world.database.connection)
