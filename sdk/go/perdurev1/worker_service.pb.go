@@ -1873,6 +1873,10 @@ type TurnResult struct {
 	OutputHints string `protobuf:"bytes,12,opt,name=output_hints,json=outputHints,proto3" json:"output_hints,omitempty"`
 	// The hints that go with `continue_input_json`.
 	ContinueInputHints string `protobuf:"bytes,13,opt,name=continue_input_hints,json=continueInputHints,proto3" json:"continue_input_hints,omitempty"`
+	// Set this with `continue_input_json` if the code had asked to continue before it was fed a
+	// `Cancelled` entry, and was only waiting for its clean-up. The workflow then continues, and the
+	// restarted code is cancelled. Otherwise a workflow that was fed that entry does not continue.
+	ContinuedBeforeCancel bool `protobuf:"varint,26,opt,name=continued_before_cancel,json=continuedBeforeCancel,proto3" json:"continued_before_cancel,omitempty"`
 	// Set this with `failure` if none of the steps that the code asked for after `failed_at` was
 	// compensation for the failure. A retry or a rerun can then resume from the failure, and keeps the
 	// outcomes of those steps.
@@ -2042,6 +2046,13 @@ func (x *TurnResult) GetContinueInputHints() string {
 		return x.ContinueInputHints
 	}
 	return ""
+}
+
+func (x *TurnResult) GetContinuedBeforeCancel() bool {
+	if x != nil {
+		return x.ContinuedBeforeCancel
+	}
+	return false
 }
 
 func (x *TurnResult) GetUncompensated() bool {
@@ -2955,7 +2966,7 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	"\x0fexception_types\x18\a \x03(\tR\x0eexceptionTypesB\f\n" +
 	"\n" +
 	"_retryableB\x16\n" +
-	"\x14_retry_after_seconds\"\xb3\n" +
+	"\x14_retry_after_seconds\"\xeb\n" +
 	"\n" +
 	"\n" +
 	"TurnResult\x12\x1a\n" +
@@ -2973,7 +2984,8 @@ const file_perdure_v1_worker_service_proto_rawDesc = "" +
 	" \x01(\tH\x00R\astalled\x12\x1b\n" +
 	"\tfailed_at\x18\v \x01(\x05R\bfailedAt\x12!\n" +
 	"\foutput_hints\x18\f \x01(\tR\voutputHints\x120\n" +
-	"\x14continue_input_hints\x18\r \x01(\tR\x12continueInputHints\x12$\n" +
+	"\x14continue_input_hints\x18\r \x01(\tR\x12continueInputHints\x126\n" +
+	"\x17continued_before_cancel\x18\x1a \x01(\bR\x15continuedBeforeCancel\x12$\n" +
 	"\runcompensated\x18\x0e \x01(\bR\runcompensated\x12\x1a\n" +
 	"\bshielded\x18\x0f \x03(\x05R\bshielded\x12B\n" +
 	"\x0frefused_signals\x18\x10 \x03(\v2\x19.perdure.v1.RefusedSignalR\x0erefusedSignals\x121\n" +

@@ -48,10 +48,16 @@ class Ending:
         # A deadline on the loop's clock. If a task was already sleeping in clean-up code when the outcome was
         # decided, the workflow waits for that sleep only if it ends by this deadline.
         self._sleeps_until = 0.0
+        self._was_decided_uncancelled = False
 
     @property
     def is_by_cancellation(self) -> bool:
         return self._state.was_cancelled and isinstance(self.error, asyncio.CancelledError)
+
+    @property
+    def was_cancelled_late(self) -> bool:
+        """Whether the cancel entry came only after the outcome was decided."""
+        return self._state.was_cancelled and self._was_decided_uncancelled
 
     @property
     def is_failure(self) -> bool:
@@ -118,6 +124,7 @@ class Ending:
         if self.error is not None:
             self._compensation.origin_of(self.error)
         if self.is_decided:
+            self._was_decided_uncancelled = not state.was_cancelled
             self._sleeps_until = state.loop.elapsed + limits.CLEANUP_SLEEP_SECONDS
             self._warn_of_dropped_work()
             self._refuse_queued_items()

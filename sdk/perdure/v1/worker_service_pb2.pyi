@@ -340,7 +340,7 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., retryable: _Optional[bool] = ..., retry_after_seconds: _Optional[float] = ..., details_json: _Optional[str] = ..., exception_types: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TurnResult(_message.Message):
-    __slots__ = ("consumed", "steps", "more", "cancels", "patches", "output_json", "failure", "cancelled", "continue_input_json", "stalled", "failed_at", "output_hints", "continue_input_hints", "uncompensated", "shielded", "refused_signals", "filled", "published", "background_error", "unmatched_names", "answers", "labels", "deleted_labels", "entity", "chunks")
+    __slots__ = ("consumed", "steps", "more", "cancels", "patches", "output_json", "failure", "cancelled", "continue_input_json", "stalled", "failed_at", "output_hints", "continue_input_hints", "continued_before_cancel", "uncompensated", "shielded", "refused_signals", "filled", "published", "background_error", "unmatched_names", "answers", "labels", "deleted_labels", "entity", "chunks")
     class PatchesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -375,6 +375,7 @@ class TurnResult(_message.Message):
     FAILED_AT_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
     CONTINUE_INPUT_HINTS_FIELD_NUMBER: _ClassVar[int]
+    CONTINUED_BEFORE_CANCEL_FIELD_NUMBER: _ClassVar[int]
     UNCOMPENSATED_FIELD_NUMBER: _ClassVar[int]
     SHIELDED_FIELD_NUMBER: _ClassVar[int]
     REFUSED_SIGNALS_FIELD_NUMBER: _ClassVar[int]
@@ -400,6 +401,7 @@ class TurnResult(_message.Message):
     failed_at: int
     output_hints: str
     continue_input_hints: str
+    continued_before_cancel: bool
     uncompensated: bool
     shielded: _containers.RepeatedScalarFieldContainer[int]
     refused_signals: _containers.RepeatedCompositeFieldContainer[_workflow_pb2.RefusedSignal]
@@ -412,7 +414,7 @@ class TurnResult(_message.Message):
     deleted_labels: _containers.RepeatedScalarFieldContainer[str]
     entity: _workflow_pb2.EntityUpdate
     chunks: _containers.RepeatedCompositeFieldContainer[NewChunk]
-    def __init__(self, consumed: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[_workflow_pb2.NewStep, _Mapping]]] = ..., more: _Optional[bool] = ..., cancels: _Optional[_Iterable[_Union[_workflow_pb2.CancelStep, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., output_json: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancelled: _Optional[_Union[_workflow_pb2.HistoryEntry.Cancelled, _Mapping]] = ..., continue_input_json: _Optional[str] = ..., stalled: _Optional[str] = ..., failed_at: _Optional[int] = ..., output_hints: _Optional[str] = ..., continue_input_hints: _Optional[str] = ..., uncompensated: _Optional[bool] = ..., shielded: _Optional[_Iterable[int]] = ..., refused_signals: _Optional[_Iterable[_Union[_workflow_pb2.RefusedSignal, _Mapping]]] = ..., filled: _Optional[_Iterable[_Union[_workflow_pb2.FilledPayload, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., background_error: _Optional[str] = ..., unmatched_names: _Optional[_Iterable[int]] = ..., answers: _Optional[_Iterable[_Union[CallAnswer, _Mapping]]] = ..., labels: _Optional[_Mapping[str, str]] = ..., deleted_labels: _Optional[_Iterable[str]] = ..., entity: _Optional[_Union[_workflow_pb2.EntityUpdate, _Mapping]] = ..., chunks: _Optional[_Iterable[_Union[NewChunk, _Mapping]]] = ...) -> None: ...
+    def __init__(self, consumed: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[_workflow_pb2.NewStep, _Mapping]]] = ..., more: _Optional[bool] = ..., cancels: _Optional[_Iterable[_Union[_workflow_pb2.CancelStep, _Mapping]]] = ..., patches: _Optional[_Mapping[str, int]] = ..., output_json: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancelled: _Optional[_Union[_workflow_pb2.HistoryEntry.Cancelled, _Mapping]] = ..., continue_input_json: _Optional[str] = ..., stalled: _Optional[str] = ..., failed_at: _Optional[int] = ..., output_hints: _Optional[str] = ..., continue_input_hints: _Optional[str] = ..., continued_before_cancel: _Optional[bool] = ..., uncompensated: _Optional[bool] = ..., shielded: _Optional[_Iterable[int]] = ..., refused_signals: _Optional[_Iterable[_Union[_workflow_pb2.RefusedSignal, _Mapping]]] = ..., filled: _Optional[_Iterable[_Union[_workflow_pb2.FilledPayload, _Mapping]]] = ..., published: _Optional[_Mapping[str, int]] = ..., background_error: _Optional[str] = ..., unmatched_names: _Optional[_Iterable[int]] = ..., answers: _Optional[_Iterable[_Union[CallAnswer, _Mapping]]] = ..., labels: _Optional[_Mapping[str, str]] = ..., deleted_labels: _Optional[_Iterable[str]] = ..., entity: _Optional[_Union[_workflow_pb2.EntityUpdate, _Mapping]] = ..., chunks: _Optional[_Iterable[_Union[NewChunk, _Mapping]]] = ...) -> None: ...
 
 class CallAnswer(_message.Message):
     __slots__ = ("step", "reply_json", "refusal", "reply_hints")

@@ -54,6 +54,48 @@ def test_a_cancel_that_meets_continue_as_new_reaches_the_code_once(timed, work, 
     assert (run.wait(10).status, work.calls) == ("CANCELLED", ["release 1"])
 
 
+def test_a_cancel_that_comes_while_a_continuation_waits_for_a_shield_reaches_the_restarted_code(timed, work):
+    @timed.app.workflow
+    async def main(count: int):
+        if not count:
+            asyncio.shield(work_later())
+            workflow.continue_as_new(1)
+        try:
+            await workflow.wait_for_signal("never")
+        finally:
+            await work("release")
+
+    async def work_later():
+        await asyncio.sleep(60)
+        await work("shielded")
+
+    run = timed.start(main, 0)
+    run.cancel()
+    assert (run.wait(10).status, work.calls) == ("CANCELLED", ["shielded", "release"])
+
+
+def test_a_task_group_that_fails_during_a_cancel_does_not_cut_the_compensation_short(timed, work):
+    async def fail_when_cancelled():
+        try:
+            await workflow.wait_for_signal("never")
+        except asyncio.CancelledError:
+            raise Failure("interrupted") from None
+
+    @timed.app.workflow
+    async def main():
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(fail_when_cancelled())
+        finally:
+            await work("release")
+            await work("notify")
+
+    run = timed.start(main)
+    run.cancel()
+    run.wait(10)
+    assert work.calls == ["release", "notify"]
+
+
 @pytest.mark.parametrize("how", ["returns", "fails", "is retried", "continues"])
 @pytest.mark.parametrize("in_child", [False, True])
 def test_what_is_open_when_a_workflow_ends_compensates_first(timed, work, holder, how, in_child):

@@ -20,6 +20,10 @@ _MAY_DROP_RESULTS = ("gather.", "shield.", "WorkflowLoop.")
 class TaskListener(Protocol):
     """What a workflow's tasks report to its workflow instance."""
 
+    @property
+    def rules(self) -> int:
+        """The version of the workflow rules that the history began with."""
+
     def on_task_cancel(self, *, is_late: bool) -> None:
         """The code has cancelled a task.
 
@@ -158,6 +162,13 @@ class WorkflowTask(asyncio.Task[Any]):
         self.was_cancelled_late |= is_late
         loop.workflow_instance.on_task_cancel(is_late=is_late)
         return super().cancel(msg)
+
+    def cancelling(self) -> int:
+        # From Python 3.13, a `TaskGroup` that fails while its task is being cancelled cancels that task again. That
+        # would cut the task's compensation short, and a history would not replay on another version of Python.
+        loop: Any = self.get_loop()
+        is_for_group = sys._getframe(1).f_globals is vars(asyncio.taskgroups)
+        return 0 if is_for_group and loop.workflow_instance.rules > 1 else super().cancelling()
 
     def _observe(self) -> None:
         if self.has_lost_result:

@@ -38,7 +38,9 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], ctx: Dec
     # If the code continues as new before it has seen its cancel entry, the restarted code is cancelled instead.
     if turn.HasField("failure"):
         _record_failure(run, stage, workflow, turn, ctx)
-    elif turn.HasField("continue_input_json") and not workflow.has_seen_cancel:
+    elif turn.HasField("continue_input_json") and (
+        turn.continued_before_cancel or not workflow.has_seen_cancel
+    ):
         transitions.record_attempt(run, stage, AttemptOutcome.SUCCEEDED, ctx)
         workflow.restart = Restart.CONTINUE
     else:
