@@ -97,3 +97,7 @@ def _print_trace(lines):
 
 def _print_digest(lines):
     print(hashlib.sha256("\n".join(lines).encode()).hexdigest())
+
+
+if __name__ == "__main__":
+    main()

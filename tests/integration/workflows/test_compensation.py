@@ -1,7 +1,8 @@
 """However a workflow is stopped, short of force, its code is cancelled first, and clean-up is never cut off."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from asyncio import wait_for
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 
@@ -94,6 +95,35 @@ def test_a_task_group_that_fails_during_a_cancel_does_not_cut_the_compensation_s
     run.cancel()
     run.wait(10)
     assert work.calls == ["release", "notify"]
+
+
+def test_a_timeout_is_a_timeout_even_after_a_task_group_has_failed_inside_it(timed):
+    async def fail():
+        raise Failure("no stock")
+
+    @timed.app.workflow
+    async def main():
+        try:
+            async with asyncio.timeout(10):
+                with suppress(ExceptionGroup):
+                    async with asyncio.TaskGroup() as group:
+                        group.create_task(fail())
+                await asyncio.sleep(60)
+        except TimeoutError:
+            return "timed out"
+
+    assert timed.start(main).result(10) == "timed out"
+
+
+def test_wait_for_runs_its_coroutine_in_the_callers_task_on_every_version_of_python(timed):
+    async def current_task():
+        return asyncio.current_task()
+
+    @timed.app.workflow
+    async def main():
+        return await wait_for(current_task(), 10) is asyncio.current_task()
+
+    assert timed.start(main).result(10) is True
 
 
 @pytest.mark.parametrize("how", ["returns", "fails", "is retried", "continues"])

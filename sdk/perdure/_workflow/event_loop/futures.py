@@ -7,8 +7,10 @@ creation. The default hash comes from the object's address, and would give anoth
 import asyncio
 import sys
 from collections.abc import Callable, Generator, Iterator
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
+from perdure._workflow.event_loop import task_groups
 from perdure._workflow.event_loop.scopes import Scope
 
 _AsyncioGatherFuture: Any = asyncio.tasks._GatheringFuture  # type: ignore[attr-defined]
@@ -157,6 +159,8 @@ class WorkflowTask(asyncio.Task[Any]):
         return super().__await__()
 
     def cancel(self, msg: Any = None) -> bool:
+        if (group := self._group_in(sys._getframe(1))) is not None and task_groups.drops_cancel(group, self):
+            return False
         loop: Any = self.get_loop()
         is_late = super().done() and self.forwarded_step is not None
         self.was_cancelled_late |= is_late
@@ -164,11 +168,14 @@ class WorkflowTask(asyncio.Task[Any]):
         return super().cancel(msg)
 
     def cancelling(self) -> int:
-        # From Python 3.13, a `TaskGroup` that fails while its task is being cancelled cancels that task again. That
-        # would cut the task's compensation short, and a history would not replay on another version of Python.
+        # From Python 3.13, a `TaskGroup` that fails while its task is being cancelled cancels that task again, which
+        # would cut the task's compensation short.
+        return super().cancelling() if self._group_in(sys._getframe(1)) is None else 0
+
+    def _group_in(self, caller: FrameType) -> Any:
+        """Return the `TaskGroup` that is calling, if any. Histories of the first release keep asyncio's own rules."""
         loop: Any = self.get_loop()
-        is_for_group = sys._getframe(1).f_globals is vars(asyncio.taskgroups)
-        return 0 if is_for_group and loop.workflow_instance.rules > 1 else super().cancelling()
+        return task_groups.calling_group(caller) if loop.workflow_instance.rules > 1 else None
 
     def _observe(self) -> None:
         if self.has_lost_result:

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from perdure._util import running_workflow
+from perdure._workflow.event_loop import wait_for
 from perdure._workflow.event_loop.as_completed import AsCompletedOrder
 from perdure._workflow.event_loop.futures import (
     NumberedFuture,
@@ -248,3 +249,5 @@ async def _close(generator: Any) -> None:
 for _what, _methods in _FORBIDDEN.items():
     for _method in _methods.split():
         setattr(WorkflowLoop, _method, lambda *_, what=_what, **__: running_workflow.refuse(what))
+
+wait_for.install()
