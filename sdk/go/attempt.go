@@ -77,12 +77,16 @@ func (a *attempt) limit(seconds *float64, format string) *time.Timer {
 	return time.AfterFunc(fromSeconds(*seconds), func() { a.fail(StopTimeout, Failf(CodeTimeout, format, *seconds)) })
 }
 
-func (a *attempt) saveProgress(text string) {
-	a.notes.setProgress(text)
+func (a *attempt) saveProgress(text string) error {
+	if err := a.notes.setProgress(text); err != nil {
+		return err
+	}
 
 	if a.progressTimeout != nil && a.ctx.Err() == nil {
 		a.progressTimeout.Reset(fromSeconds(a.task.GetProgressTimeoutSeconds()))
 	}
+
+	return nil
 }
 
 func (a *attempt) currentState() attemptState {

@@ -25,6 +25,9 @@ type notesBuffer struct {
 
 	work workQueue
 
+	// lostChunk is the reason for the stop that made the buffer refuse a chunk, or nil.
+	lostChunk error
+
 	// delivery is closed at the next acknowledgement. It is nil unless a handler is waiting for room.
 	delivery chan struct{}
 }
@@ -72,11 +75,18 @@ func (n *notesBuffer) addSecret(text string) error {
 	return nil
 }
 
-func (n *notesBuffer) setProgress(text string) {
+// setProgress queues progress, unless a chunk has been lost to a stop. A retry that resumed from such
+// progress would never emit that chunk.
+func (n *notesBuffer) setProgress(text string) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 
+	if n.lostChunk != nil {
+		return n.lostChunk
+	}
+
 	n.work.addProgress(text)
+	return nil
 }
 
 // addChunk waits for room, and queues the chunk. It looks at ctx under the lock, so that no chunk is
@@ -100,7 +110,8 @@ func (n *notesBuffer) addChunk(ctx context.Context, chunk *pb.NewChunk) error {
 	}
 
 	if ctx.Err() != nil {
-		return context.Cause(ctx)
+		n.lostChunk = context.Cause(ctx)
+		return n.lostChunk
 	}
 
 	return n.work.addChunk(chunk)

@@ -160,6 +160,33 @@ func TestACancelEndsAProducerThatNeverLooksAtItsContext(t *testing.T) {
 	equal(t, receive(r, stopped), error(perdure.StopCancelled))
 }
 
+func TestProgressIsRefusedOnceAChunkHasBeenLostToAStop(t *testing.T) {
+	r := newRig(t)
+	begun, saved := make(chan struct{}), make(chan error, 1)
+
+	perdure.Handle(r.worker, "careless", func(ctx context.Context, task *perdure.Task, _ struct{}) (any, error) {
+		close(begun)
+		<-ctx.Done()
+
+		// A checkpoint that covers no refused chunk is still saved.
+		err := task.SaveProgress("before")
+		if err == nil {
+			_ = task.Emit("lost")
+			err = task.SaveProgress("after")
+		}
+		saved <- err
+		return nil, err
+	})
+	drain := r.serve()
+
+	run := r.start("careless", nil)
+	receive(r, begun)
+	drain()
+
+	equal(t, receive(r, saved), error(perdure.StopShutdown))
+	equal(t, r.view(run).Stage("careless").ProgressJson, `"before"`)
+}
+
 func TestSignedAddressesSendASignalAndFollowAStream(t *testing.T) {
 	t.Parallel()
 

@@ -235,6 +235,9 @@ func (t *Task) Progress(into any) (found bool, err error) {
 // SaveProgress stores up to 256 KiB for later attempts to resume from, and restarts the progress
 // timeout. The progress is sent in the background, and never reaches the server before the stages that
 // were spawned before it. It also covers the chunks emitted so far, so that a retry keeps them.
+//
+// Once a spawn has failed, or a chunk has been refused because the attempt is stopped, SaveProgress saves
+// nothing and returns that error.
 func (t *Task) SaveProgress(value any) error {
 	progress, err := encode("the progress", value, maxProgressBytes)
 	if err != nil {
@@ -251,7 +254,10 @@ func (t *Task) SaveProgress(value any) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 
+	if err := t.attempt.saveProgress(progress); err != nil {
+		return err
+	}
+
 	t.progress = progress
-	t.attempt.saveProgress(progress)
 	return nil
 }
