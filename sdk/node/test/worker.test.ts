@@ -170,6 +170,43 @@ test("an error outside a handler's promise fails that attempt alone", async (t) 
   assert.equal(await (await server.client.start("stray", "fine")).result(soon), "fine");
 });
 
+test("a stray error is reported even if spawns, progress and chunks are queued behind each other", async (t) => {
+  const body = `
+    const { Failure } = await import("perdure");
+    if (input === "child") return;
+    setTimeout(() => {
+      for (const name of ["first", "second"]) ctx.spawn({ name, handler: "queued", input: "child" });
+      ctx.saveProgress("spawned");
+      ctx.emit("spawned");
+      throw new Failure("From a timer.", { code: "MINE" });
+    });
+    await new Promise(() => {});`;
+  program(t, "queued", body);
+
+  assert.equal((await errorOf(server.client.start("queued"))).code, "MINE");
+});
+
+test("progress after a stray error is not saved, since the chunks before it were refused", async (t) => {
+  const body = `
+    for (let number = ctx.progress ?? 0; number < 3; number++) {
+      if (number === 1 && ctx.attempt === 1) {
+        Promise.reject(new Error("A stray error."));
+        await new Promise((resolve) => ctx.signal.addEventListener("abort", resolve));
+      }
+      ctx.emit(number);
+      ctx.saveProgress(number + 1);
+    }`;
+  program(t, "counting", body);
+
+  const stages = [{ name: "counting", handler: "counting", retry: { intervalSeconds: 0.001 } }];
+  const run = await server.client.startPipeline({ name: "counting", stages });
+  const values = [];
+  for await (const chunk of run.stream("output", soon)) if (!chunk.isReset) values.push(chunk.value);
+
+  assert.deepEqual(values, [0, 1, 2]);
+  assert.deepEqual(await outcomesOf(run, "counting"), ["FAILED", "SUCCEEDED"]);
+});
+
 test("an error that no handler caused still ends the process", async (t) => {
   const source = `
     import { handler, Worker } from "perdure";

@@ -70,6 +70,9 @@ export class Reporter {
    * batch.
    */
   #store(lease: Lease, outcome: Outcome): void {
+    // No more spawns are sent, so progress that waits for one would hold up later chunks, and the report.
+    lease.notes.work.stop();
+
     const bare = Result.create({ leaseToken: lease.token });
     const result = { ...bare, ...outcome };
     try {

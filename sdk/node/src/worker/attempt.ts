@@ -168,7 +168,8 @@ export class Attempt {
       },
       saveProgress: (value) => {
         this.#progressJson = encode(value, "progress", MAX_PROGRESS_BYTES);
-        this.#send({ kind: "progress", json: this.#progressJson });
+        // A stopped attempt's chunks and spawns are refused, so a retry must not resume from after them.
+        if (!this.#stopped) this.#send({ kind: "progress", json: this.#progressJson });
       },
       emit: (value, { stream = "output" } = {}) => this.#openEmitter().emit(value, stream),
       url: async (grant) =>

@@ -63,7 +63,10 @@ export interface Context {
 
   /** The last progress that any attempt saved, or undefined. */
   readonly progress: unknown;
-  /** Saves up to 256 KiB of JSON in the background, and restarts the progress timeout. */
+  /**
+   * Saves up to 256 KiB of JSON in the background, and restarts the progress timeout. Once `signal` has
+   * aborted, nothing more is saved.
+   */
   saveProgress(value: unknown): void;
 
   /**
