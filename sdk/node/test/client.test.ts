@@ -4,6 +4,7 @@ import { createServer } from "node:http2";
 import type { AddressInfo } from "node:net";
 import { test } from "node:test";
 import {
+  Blob,
   Client,
   Conflict,
   Failure,
@@ -131,6 +132,31 @@ test("a status that only a newer server has is not mistaken for another", async 
 
   assert.equal((await client.run("any").view()).status, "UNKNOWN_99");
   await assert.rejects(client.run("any").result(soon), /status 99.*Upgrade the library/);
+});
+
+test("a blob's part gets twice the time after each try that runs out of it", async (t) => {
+  const seconds: number[] = [];
+  const slow = createServer().on("stream", (stream, headers) => {
+    seconds.push(Math.ceil(Number.parseInt(String(headers["grpc-timeout"]), 10) / 10_000) * 10);
+    // The answers are DEADLINE_EXCEEDED twice, and then NOT_FOUND.
+    const code = seconds.length < 3 ? "4" : "5";
+    stream.respond(
+      { ":status": 200, "content-type": "application/grpc", "grpc-status": code },
+      { endStream: true },
+    );
+  });
+  await once(slow.listen(0, "127.0.0.1"), "listening");
+  const client = new Client({
+    address: `127.0.0.1:${(slow.address() as AddressInfo).port}`,
+    timeoutSeconds: 90,
+  });
+  t.after(() => {
+    client.close();
+    slow.close();
+  });
+
+  await assert.rejects(client.blobs.open(new Blob(`sha256:${"0".repeat(64)}`, 1)).toArray(), NotFound);
+  assert.deepEqual(seconds, [10, 20, 40]);
 });
 
 test("a client can see the server's version", async () => {

@@ -63,7 +63,9 @@ export class Transfers {
   }
 
   readPart(digest: string, index: number, signal: AbortSignal): Promise<wire.ReadBlobPartResponse> {
-    return this.#reads.run(signal, () => this.#service.call(READ, { digest, index }, { signal }));
+    return this.#reads.run(signal, () =>
+      this.#service.call(READ, { digest, index }, { signal, isBulky: true }),
+    );
   }
 
   /** Sends several parts at a time, and stops them all at the first error. */
@@ -76,7 +78,11 @@ export class Transfers {
       while (taken < partCount(source.blob)) {
         const index = taken++;
         await this.#writes.run(signal, async () =>
-          this.#service.call(WRITE, { uploadId, index, data: await source.part(index) }, { signal }),
+          this.#service.call(
+            WRITE,
+            { uploadId, index, data: await source.part(index) },
+            { signal, isBulky: true },
+          ),
         );
       }
     };

@@ -40,6 +40,8 @@ export interface CallOptions {
   timeoutMs?: number;
   /** How long the request asks the server to wait before answering. Each try is allowed that much longer. */
   waitMs?: number;
+  /** The call carries much data, so the link may just be slow. A try that runs out of time doubles the next's. */
+  isBulky?: boolean;
   signal?: AbortSignal | undefined;
 }
 
@@ -88,17 +90,19 @@ export class Service {
   }
 
   async #callWithRetries(name: string, request: Uint8Array, options: CallOptions): Promise<Uint8Array> {
-    const { timeoutMs = this.timeoutMs, waitMs = 0, signal } = options;
+    const { timeoutMs = this.timeoutMs, waitMs = 0, isBulky = false, signal } = options;
     const deadline = performance.now() + timeoutMs;
+    let allowedMs = waitMs + TRY_MS;
 
     for (let failures = 0; ; failures++) {
-      const tryMs = Math.min(deadline - performance.now(), waitMs + TRY_MS);
+      const tryMs = Math.min(deadline - performance.now(), allowedMs);
       try {
         return await this.#connection.unary(`/perdure.v1.${name}`, request, tryMs, signal);
       } catch (error) {
         signal?.throwIfAborted();
         if (!(error instanceof RpcError)) throw error;
         if (!error.transient) throw publicError(error);
+        if (isBulky && error.code === status.DEADLINE_EXCEEDED) allowedMs *= 2;
 
         await sleep(Math.max(Math.min(retryDelayMs(failures), deadline - performance.now()), 0));
         signal?.throwIfAborted();
