@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from xml.etree import ElementTree
 
@@ -16,6 +17,7 @@ from lib.benchmark.cli import SCENARIOS
 from lib.benchmark.scenarios.bystander import targets
 from lib.benchmark.scenarios.bystander.loads import LOADS
 from lib.benchmark.support import start_load
+from lib.benchmark.support.deployment import engine_pids
 from lib.environment import ROOT
 from lib.postgres import postgres_programs
 from perdure.v1 import run_service_pb2 as wire
@@ -193,6 +195,14 @@ def test_the_bystander_scenario_names_each_aim_that_is_missed() -> None:
         "MISSED steep: cpu_seconds grows 30.0 times, over 15; kept_rows grows 10.0 times, over 3",
         "1 of the 3 parts that were measured meet the aims.",
     ]
+
+
+def test_the_engines_cpu_time_includes_postgresql_if_it_is_in_use() -> None:
+    stand_in: Any = SimpleNamespace
+    server, worker, postgres = (stand_in(pid=pid) for pid in (11, 12, 13))
+
+    assert engine_pids(stand_in(postgres=None), server, worker) == [11, 12]
+    assert engine_pids(stand_in(postgres=postgres), server, worker) == [11, 12, 13]
 
 
 class Refusing(services.RunServiceServicer):

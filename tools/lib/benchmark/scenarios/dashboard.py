@@ -11,7 +11,7 @@ from lib.benchmark import handlers, load
 from lib.benchmark.results import Result, Samples, figures_of, ratio_of, samples_for
 from lib.benchmark.settings import Settings, rotated
 from lib.benchmark.support.background import in_thread
-from lib.benchmark.support.deployment import deploy
+from lib.benchmark.support.deployment import deploy, engine_pids
 from lib.benchmark.workload import IN_FLIGHT, STEPS
 from lib.environment import ROOT
 from lib.processes import Server
@@ -39,7 +39,8 @@ def _round(settings: Settings, number: int) -> Samples:
     samples: Samples = {}
     for side in rotated(["closed", "open"], number):
         with deploy(settings) as deployment:
-            server, pids = deployment.server, [deployment.server.pid, deployment.worker.pid]
+            server = deployment.server
+            pids = engine_pids(settings, server, deployment.worker)
             began = time.perf_counter()
             with ExitStack() as stack:
                 updates = stack.enter_context(_watching(server)) if side == "open" else []

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from lib.benchmark import handlers, load
 from lib.benchmark.results import Result, Samples, figures_of, ratio_of, samples_for
 from lib.benchmark.settings import Settings, rotated
-from lib.benchmark.support.deployment import deploy
+from lib.benchmark.support.deployment import deploy, engine_pids
 from lib.benchmark.workload import IN_FLIGHT, STEPS
 
 _WORK = {
@@ -40,7 +40,7 @@ def run(settings: Settings) -> Result:
 
 def _measure(settings: Settings, work: str, side: str, flags: tuple[object, ...]) -> Samples:
     with deploy(settings, *flags) as deployment:
-        pids = [deployment.server.pid, deployment.worker.pid]
+        pids = engine_pids(settings, deployment.server, deployment.worker)
         speed = load.drive(deployment.server.address, _WORK[work], settings.seconds, pids)
     return samples_for(
         f"{work}, {side}", steps_per_second=speed.steps_per_second, cpu_ms_per_step=speed.cpu_ms_per_step

@@ -10,7 +10,7 @@ from lib.benchmark.peers import restate
 from lib.benchmark.peers.peer import Contender, Measurement, PeerUnavailable
 from lib.benchmark.results import Result, Samples, figures_of, ratio_of, samples_for
 from lib.benchmark.settings import Settings, rotated
-from lib.benchmark.support.deployment import deploy
+from lib.benchmark.support.deployment import deploy, engine_pids
 from lib.benchmark.workload import IN_FLIGHT
 from lib.processes import Server
 from perdure import AsyncClient, AsyncRun, Client
@@ -77,7 +77,7 @@ def _measure(
 ) -> Measurement:
     with deploy(settings) as deployment:
         server = deployment.server
-        pids = [each.pid for each in (server, deployment.worker, settings.postgres) if each]
+        pids = engine_pids(settings, server, deployment.worker)
         return Measurement(load.drive(server.address, calling(server, keys), seconds, pids, steps=1), None)
 
 

@@ -13,7 +13,7 @@ from lib.benchmark.results import Result, Samples, figures_of, ratio_of, samples
 from lib.benchmark.settings import Settings, rotated
 from lib.benchmark.support.background import in_thread
 from lib.benchmark.support.database import new_database
-from lib.benchmark.support.deployment import with_worker
+from lib.benchmark.support.deployment import engine_pids, with_worker
 from lib.benchmark.workload import IN_FLIGHT, STEPS, Speed
 from lib.certificates import write_certificates
 from lib.processes import Server
@@ -108,5 +108,5 @@ def _scraping(server: Server, authority: Path, key: str) -> AbstractContextManag
 
 def _measure(settings: Settings, server: Server, worker_env: dict[str, str], access: dict[str, Any]) -> Speed:
     with with_worker(server, worker_env, **access) as deployment:
-        pids = [each.pid for each in (server, deployment.worker, settings.postgres) if each]
+        pids = engine_pids(settings, server, deployment.worker)
         return load.drive(server.address, load.PIPELINE, settings.seconds, pids, **access)

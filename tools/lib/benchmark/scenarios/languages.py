@@ -5,7 +5,7 @@ from lib.benchmark.results import Result, Samples, figures_of, ratio_of, samples
 from lib.benchmark.settings import Settings, rotated
 from lib.benchmark.support.cpu import cpu_seconds_of
 from lib.benchmark.support.database import new_database
-from lib.benchmark.support.deployment import wait_for_worker
+from lib.benchmark.support.deployment import engine_pids, wait_for_worker
 from lib.benchmark.workload import IN_FLIGHT, STEPS
 from lib.environment import ROOT
 from lib.languages import LANGUAGES, conformance_worker, missing_program
@@ -47,7 +47,8 @@ def _measure(settings: Settings, command: list[str]) -> dict[str, float]:
         wait_for_worker(server)
 
         at_start = cpu_seconds_of([worker.pid])
-        speed = load.drive(server.address, load.PIPELINE, settings.seconds, [server.pid, worker.pid])
+        pids = engine_pids(settings, server, worker)
+        speed = load.drive(server.address, load.PIPELINE, settings.seconds, pids)
         worker_seconds = cpu_seconds_of([worker.pid]) - at_start
 
     return {

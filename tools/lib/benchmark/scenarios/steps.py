@@ -12,7 +12,7 @@ from lib.benchmark.peers.peer import Contender, Measurement, Peer, PeerUnavailab
 from lib.benchmark.results import Figure, Result, Samples, figures_of
 from lib.benchmark.settings import Settings, rotated
 from lib.benchmark.support.database import stored_bytes
-from lib.benchmark.support.deployment import deploy
+from lib.benchmark.support.deployment import deploy, engine_pids
 from lib.benchmark.workload import IN_FLIGHT, MANY_STEPS, STEPS
 from lib.postgres import postgres_programs, throwaway_postgres
 
@@ -113,7 +113,7 @@ def _measure_perdure(
 ) -> Measurement:
     with deploy(settings) as deployment:
         server = deployment.server
-        pids = [each.pid for each in (server, deployment.worker, settings.postgres) if each]
+        pids = engine_pids(settings, server, deployment.worker)
 
         empty = stored_bytes(server.db)
         speed = load.drive(server.address, run_of(steps), seconds, pids, steps)

@@ -8,7 +8,7 @@ from typing import Any
 from lib.benchmark.settings import Settings
 from lib.benchmark.support.database import new_database
 from lib.environment import ROOT
-from lib.processes import Server, Worker, wait_until
+from lib.processes import Process, Server, Worker, wait_until
 from perdure import Client
 
 
@@ -47,6 +47,11 @@ def with_worker(
         except Exception as error:
             error.add_note(f"The server printed:\n{server.output}\nThe worker printed:\n{worker.output}")
             raise
+
+
+def engine_pids(settings: Settings, *processes: Process) -> list[int]:
+    """Return the ids of the processes whose CPU time is the engine's: these, and PostgreSQL if it is in use."""
+    return [each.pid for each in (*processes, settings.postgres) if each]
 
 
 def wait_for_worker(server: Server, **access: Any) -> None:

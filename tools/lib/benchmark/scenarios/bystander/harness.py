@@ -12,6 +12,7 @@ import psutil
 from lib.benchmark.settings import Settings
 from lib.benchmark.support import database, resource_usage
 from lib.benchmark.support.cpu import cpu_seconds_of
+from lib.benchmark.support.deployment import engine_pids
 from lib.environment import ROOT
 from lib.processes import Process, Server, Worker
 from perdure import AsyncClient
@@ -125,8 +126,7 @@ class Harness:
         return client
 
     def _cpu_seconds(self) -> float:
-        postgres = [self.settings.postgres] if self.settings.postgres else []
-        return cpu_seconds_of(process.pid for process in (*self.servers, *postgres))
+        return cpu_seconds_of(engine_pids(self.settings, *self.servers))
 
     async def _until_quiet(self) -> None:
         while True:
