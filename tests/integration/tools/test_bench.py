@@ -197,6 +197,16 @@ def test_the_bystander_scenario_names_each_aim_that_is_missed() -> None:
     ]
 
 
+def test_a_part_whose_load_failed_at_full_size_does_not_meet_the_aims() -> None:
+    rows = {"crashed": {"tenth": {"worst_wait_seconds": 0.1, "server_peak_mb": 100}}}
+
+    assert targets.conclusion(rows, ["tenth"]) == ["1 of the 1 parts that were measured meet the aims."]
+    assert targets.conclusion(rows, ["tenth", "full"]) == [
+        "MISSED crashed: it has no figures at the size 'full'",
+        "0 of the 1 parts that were measured meet the aims.",
+    ]
+
+
 def test_the_engines_cpu_time_includes_postgresql_if_it_is_in_use() -> None:
     stand_in: Any = SimpleNamespace
     server, worker, postgres = (stand_in(pid=pid) for pid in (11, 12, 13))

@@ -48,7 +48,7 @@ def run(settings: Settings) -> Result:
             f"There is one round. A server may have {MEMORY_CAP_BYTES / 2**30:g} GiB, and its peak is that since "
             "it started. CPU includes PostgreSQL's, and what the bystander's calls cost.",
             *notes,
-            *targets.conclusion(rows),
+            *targets.conclusion(rows, [settings.only_size] if settings.only_size else SIZES),
         ],
     )
 

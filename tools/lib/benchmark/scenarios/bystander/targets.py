@@ -1,6 +1,6 @@
 """The targets for waits, memory and growth, and the report of which measurements miss them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from lib.benchmark.scenarios.bystander.harness import Metrics
@@ -39,7 +39,8 @@ def growth(row: Row) -> Metrics:
     }
 
 
-def misses(row: Row) -> list[str]:
+def misses(row: Row, sizes: Sequence[str]) -> list[str]:
+    unmeasured = [f"it has no figures at the size '{size}'" for size in sizes if size not in row]
     too_high = [
         f"{metric} is {worst:,.2f}, over {ceiling:g}"
         for metric, ceiling in _CEILINGS.items()
@@ -50,11 +51,16 @@ def misses(row: Row) -> list[str]:
         for metric, ratio in growth(row).items()
         if ratio > _GROWTHS[metric].most
     ]
-    return too_high + too_steep
+    return unmeasured + too_high + too_steep
 
 
-def conclusion(rows: Mapping[str, Row]) -> list[str]:
-    missed = [f"MISSED {subject}: {'; '.join(misses(row))}" for subject, row in rows.items() if misses(row)]
+def conclusion(rows: Mapping[str, Row], sizes: Sequence[str] = ()) -> list[str]:
+    """Name each part that misses an aim. So does a part that lacks one of `sizes`, because its load failed."""
+    missed = [
+        f"MISSED {subject}: {'; '.join(found)}"
+        for subject, row in rows.items()
+        if (found := misses(row, sizes))
+    ]
     return [*missed, f"{len(rows) - len(missed)} of the {len(rows)} parts that were measured meet the aims."]
 
 
