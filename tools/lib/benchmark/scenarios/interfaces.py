@@ -48,6 +48,7 @@ def run(settings: Settings) -> Result:
         f"workflows of {_STEPS} steps; throughput with {IN_FLIGHT} in flight, or two gathers; latency of a lone run",
         figures=figures_of(rounds),
         ratios=[ratio_of(rounds, "steps_per_second", name, _BASELINE) for name in ways if name != _BASELINE],
+        notes=["Environment is on a SQLite file whose commits never wait for the disk, whatever --db says."],
     )
 
 

@@ -24,9 +24,12 @@ def run(settings: Settings) -> Result:
         figures=figures_of(rounds),
         ratios=[ratio_of(rounds, metric, language, "Python") for language in others for metric in _COMPARED],
         notes=[
-            f"SKIPPED {each}: {missing_program(each)} is not installed."
-            for each in LANGUAGES
-            if each not in commands
+            "The worker's CPU is averaged over the warm-up, the lone runs and the load. The total is the load's alone.",
+            *(
+                f"SKIPPED {each}: {missing_program(each)} is not installed."
+                for each in LANGUAGES
+                if each not in commands
+            ),
         ],
     )
 
