@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lib.benchmark import handlers
-from lib.benchmark.workload import STEPS, Speed, measure
+from lib.benchmark.workload import IN_FLIGHT, STEPS, Speed, measure
 from perdure import AsyncClient, Handler, Pipeline, Stage
 
 RunOnce = Callable[[AsyncClient], Awaitable[object]]
@@ -49,10 +49,11 @@ def drive(
     seconds: float,
     pids: Sequence[int] = (),
     steps: int = STEPS,
+    in_flight: int = IN_FLIGHT,
     **access: Any,
 ) -> Speed:
     async def connected() -> Speed:
         async with AsyncClient(address, **access) as client:
-            return await measure(lambda: run_once(client), seconds, pids, steps=steps)
+            return await measure(lambda: run_once(client), seconds, pids, in_flight, steps=steps)
 
     return asyncio.run(connected())

@@ -3,15 +3,13 @@
 import asyncio
 import time
 
-import sqlalchemy as sa
-
 from lib.benchmark import load
 from lib.benchmark.handlers import Counter
 from lib.benchmark.results import Result, Samples, figures_of, ratio_of, samples_for
 from lib.benchmark.scenarios.entities import calling_entities
 from lib.benchmark.settings import Settings
 from lib.benchmark.support import resource_usage, run_copies
-from lib.benchmark.support.database import new_database
+from lib.benchmark.support.database import engine_of, new_database
 from lib.benchmark.support.deployment import with_worker
 from lib.benchmark.workload import IN_FLIGHT
 from lib.processes import Server
@@ -95,7 +93,7 @@ def _fill(db: str, idle: int, earlier: int) -> None:
             client.entity(Counter, "0").call(Counter.add, 1)
     run_copies.multiply(db, earlier // _ORIGINAL_CALLS - 1)
 
-    engine = sa.create_engine(db.replace("postgresql:", "postgresql+psycopg:"), poolclass=sa.NullPool)
+    engine = engine_of(db)
     for first in range(0, idle, _ROWS_PER_COMMIT):
         names = [f"idle{number:07}" for number in range(first, min(first + _ROWS_PER_COMMIT, idle))]
         entity = {"app": "default", "name": "Counter", "state_size": len(_STATE), "last_call": ""}

@@ -69,14 +69,10 @@ async def _gather(width: int, client: AsyncClient) -> int:
 def _on_server(
     settings: Settings, run_once: load.RunOnce, steps: int = _STEPS, in_flight: int = IN_FLIGHT
 ) -> Speed:
-    async def connected(address: str) -> Speed:
-        async with AsyncClient(address) as client:
-            return await measure(
-                partial(run_once, client), settings.seconds, in_flight=in_flight, steps=steps
-            )
-
     with deploy(settings) as deployment:
-        return asyncio.run(connected(deployment.server.address))
+        return load.drive(
+            deployment.server.address, run_once, settings.seconds, steps=steps, in_flight=in_flight
+        )
 
 
 def _with_blocking_client(

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import psycopg
+import sqlalchemy as sa
 
 from lib.postgres import Postgres
 
@@ -25,6 +26,11 @@ def new_database(postgres: Postgres | None) -> Iterator[str]:
 
     # Drop the database, or it would be vacuumed and checkpointed during the next measurement.
     postgres.drop_database(url)
+
+
+def engine_of(url: str) -> sa.Engine:
+    """Return an engine that keeps no connection open, so that the database can be dropped afterwards."""
+    return sa.create_engine(url.replace("postgresql:", "postgresql+psycopg:"), poolclass=sa.NullPool)
 
 
 def stored_bytes(url: str) -> int:

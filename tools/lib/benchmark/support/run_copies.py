@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from lib.benchmark.support.database import engine_of
 from perdure_server.store import tables
 
 # A copy's number replaces this many leading digits of each id. Those digits are a timestamp, so the copies sort
@@ -26,7 +27,7 @@ def prefix(copy: int) -> str:
 
 def multiply(db: str, copies: int) -> None:
     """Add this many copies of every run. No server may be using the database."""
-    engine = sa.create_engine(db.replace("postgresql:", "postgresql+psycopg:"), poolclass=sa.NullPool)
+    engine = engine_of(db)
 
     with engine.connect() as connection:
         _prefixes.create(connection)
