@@ -58,14 +58,21 @@ class BaseClient(Connected):
         id_prefix: str | None = None,
         created_after: datetime | None = None,
         created_before: datetime | None = None,
+        failed_type: str | None = None,
         limit: int | None = None,
     ) -> CallSequence[list[views.RunSummary]]:
-        """Return the runs that match every filter, newest first: all of them, or the first `limit`."""
+        """Return the runs that match every filter, newest first: all of them, or the first `limit`.
+
+        A run must have one of the statuses in `status`, so an empty list matches no run. `failed_type` is the class
+        of the exception that failed the run, such as "KeyError", or "(rejection)" for a rejected approval.
+        """
         validation.check_text(name or "", "name")
         if key is not None:
             validation.check_name(key, "key")
         validation.check_text(schedule or "", "schedule")
         validation.check_text(id_prefix or "", "id_prefix")
+        if failed_type is not None:
+            validation.check_text(failed_type, "failed_type")
         request = wire.ListRunsRequest(
             statuses=_statuses(status),
             name=name,
@@ -75,7 +82,11 @@ class BaseClient(Connected):
             id_prefix=id_prefix,
             created_after=created_after and aware(created_after, "created_after"),
             created_before=created_before and aware(created_before, "created_before"),
+            failed_type=failed_type,
         )
+        if status is not None and not request.statuses:
+            # The server would take a request with no statuses to mean every run.
+            return []
         return [views.run_summary(run) for run in (yield from pages("ListRuns", request, "runs", limit))]
 
     @operation

@@ -203,3 +203,19 @@ def test_a_timeout_says_what_the_run_waits_on(cluster):
         TimeoutError, match="not ended after 0 s: stage 'mrak': no worker serves handler 'mrak'"
     ):
         cluster.start("mrak").result(0)
+
+
+def test_runs_are_found_by_the_type_of_their_failure_and_no_status_matches_none(cluster):
+    @cluster.handler
+    def look_up_or_parse(text: str):
+        return {}[text] if text == "key" else int(text)
+
+    def found(**filters):
+        return [run.id for run in cluster.client.runs(name="look_up_or_parse", **filters)]
+
+    missing, unreadable = (cluster.start(look_up_or_parse, text).wait(60).id for text in ("key", "value"))
+    assert found(failed_type="KeyError") == [missing]
+    assert found(status=None) == found(status=iter(["failed"])) == [unreadable, missing]
+    assert found(status=[]) == found(status=set()) == found(status=iter(())) == []
+    with pytest.raises(perdure.InvalidRequest, match="failed_type"):
+        found(failed_type=KeyError)

@@ -112,7 +112,9 @@ def _time_pages(address: str, held: list[Kind]) -> dict[str, float]:
 
         for name, wanted in _FILTERS.items():
             start = time.perf_counter()
-            page = client.runs(status=wanted.statuses, name=wanted.name, labels=wanted.labels, limit=_PAGE)
+            page = client.runs(
+                status=wanted.statuses or None, name=wanted.name, labels=wanted.labels, limit=_PAGE
+            )
             seconds[name] = time.perf_counter() - start
             _check_page(page, wanted, held)
 
