@@ -270,3 +270,20 @@ def test_a_rejection_does_not_hide_a_failure_in_another_branch(cluster, name):
     run.reject("ok", "no")
     cluster.raw.fail(cluster.raw.lease(name), retryable=False)
     assert get(cluster.server, group_of(cluster.server, f"failed in {name}")).run_ids == [run.id]
+
+
+@pytest.mark.parametrize(
+    ("query", "words"),
+    [
+        ("stauts=FAILED", "no filter 'stauts'; the filters are q, status"),
+        ("%3Ci%3E", "no filter '<i>'"),
+        ("id=0663", "no filter 'id'"),
+        ("stalled", "must be yes or be left out"),
+    ],
+)
+def test_a_parameter_that_would_filter_nothing_is_refused(cluster, name, query, words):
+    start(cluster, name)
+    for path in ("/", "/all/cancel", "/all/rerun"):
+        page = get(cluster.server, f"{path}?name={name}&{query}")
+        assert (page.status, page.run_ids, words in page.text) == (400, [], True)
+        assert not re.search('Cancel all|name="ids"|<i>', page.html)

@@ -5,10 +5,12 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from datetime import UTC, datetime
 
 from perdure._shared.enums import RunStatus
 from perdure._shared.errors import InvalidRequest
+from perdure._shared.truncation import quoted
 from perdure.v1 import run_service_pb2 as wire
 from perdure_server.views.replies import timestamp
 from perdure_server.web.dashboard.page_request import PageRequest
@@ -71,11 +73,16 @@ def status_names(req: PageRequest) -> list[str]:
     return [name.strip().upper() for value in given(req).get("status", []) for name in value.split(",")]
 
 
-async def runs_request(req: PageRequest) -> wire.ListRunsRequest:
+async def runs_request(req: PageRequest, own_parameters: Collection[str]) -> wire.ListRunsRequest:
+    """Return the request that the URL stands for. Besides filters, the URL may have only the page's `own_parameters`."""
+    for name in req.query:
+        if name not in _NAMES and name not in own_parameters:
+            raise Mistake(name, f"there is no filter {quoted(name)}; the filters are {', '.join(_NAMES)}")
+
     typed = _single_values(req)
     trimmed = defaultdict(str, {name: value.strip() for name, value in typed.items()})
     for name in _SWITCHES:
-        if trimmed[name].lower() not in ("", "yes", "true", "1"):
+        if name in req.query and trimmed[name].lower() not in ("yes", "true", "1"):
             raise Mistake(name, f"{name} must be yes or be left out, not {trimmed[name]!r}")
     if trimmed["wait"] and trimmed["handler"]:
         raise Mistake("handler", "a wait has no handler, so give wait or handler")

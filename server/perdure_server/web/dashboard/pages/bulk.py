@@ -86,7 +86,7 @@ def _statuses(action: Action, request: wire.ListRunsRequest) -> list[run_pb2.Run
 
 
 async def _count(req: PageRequest, action: Action) -> dict[str, Any]:
-    request = await filters.runs_request(req)
+    request = await filters.runs_request(req, ("selected", "id") if "selected" in req.query else ())
     if not (statuses := _statuses(action, request)):
         return {"ids": [], "has_more": False, "samples": []}
 

@@ -28,7 +28,7 @@ _CHARTS = {
 
 async def front(req: PageRequest) -> Response:
     try:
-        request = await filters.runs_request(req)
+        request = await filters.runs_request(req, ("after", "chart"))
         listed, mistake = await _page_of_runs(req, request), None
     except filters.Mistake as error:
         request, listed, mistake = wire.ListRunsRequest(), wire.ListRunsResponse(), error
@@ -38,7 +38,7 @@ async def front(req: PageRequest) -> Response:
     if period not in _CHARTS:
         raise InvalidRequest(f"chart must be one of {', '.join(_CHARTS)}, not {period!r}")
 
-    has_overview = not given and "after" not in req.query
+    has_overview = not given and not mistake and "after" not in req.query
     return await req.render(
         "front.html",
         400 if mistake else 200,
