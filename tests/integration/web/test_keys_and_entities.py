@@ -136,3 +136,40 @@ def test_a_search_for_an_entity_is_trimmed_and_leads_to_a_key_that_has_only_call
     trimmed = get(cluster.server, "/entities", name=f"{name} ", prefix=" new").headers["location"]
     calls = get(cluster.server, trimmed).link(">See the calls of the key new")
     assert get(cluster.server, calls).run_ids == [first_call.id]
+
+
+def test_a_failed_call_needs_a_person_only_while_it_can_be_rerun(cluster, cart, name):
+    def counts():
+        needing, _, apart = get(cluster.server, "/").text.partition("can no longer be rerun")
+        return [re.findall(rf"(\d+) runs? failed in entity:{name}", text) for text in (needing, apart)]
+
+    cluster.serve()
+    entity = cluster.client.entity(cart, "k")
+    for each in (entity, cluster.client.entity(cart, "other")):
+        each.send(cart.add, "").wait(60)
+    assert counts() == [["2"], []]
+
+    entity.call(cart.add, "tea")
+    assert counts() == [["1"], ["1"]]
+
+
+def test_a_failed_call_of_an_entity_that_has_expired_needs_no_person(cluster, name):
+    @cluster.app.entity(name=name, idle_ttl=0.5)
+    @dataclass
+    class Counter:
+        count: int = 0
+
+        async def add(self, number: int) -> None:
+            if not number:
+                raise Failure("it is zero")
+            self.count += number
+
+    counter = cluster.client.entity(Counter, "k")
+    _, failed = (counter.send(Counter.add, number) for number in (1, 0))
+    cluster.serve()
+    failed.wait(60)
+    wait_until(
+        lambda: (
+            name in get(cluster.server, "/").text.partition("no longer be rerun")[2].partition("Filter")[0]
+        )
+    )

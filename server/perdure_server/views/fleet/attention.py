@@ -6,6 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from perdure._shared.enums import StageStatus
+from perdure._shared.run_requests import entity_handler
 from perdure.v1 import run_pb2
 from perdure_server.core.runs.causes import REJECTION
 from perdure_server.masking.masker import Masker
@@ -15,11 +16,17 @@ from perdure_server.views import stage_rows
 from perdure_server.views.fleet.backlog import Backlog, QueueView, backlog
 from perdure_server.views.reader import ViewReader
 from perdure_server.views.runs import stage_views
+from perdure_server.views.waiting.actions import rerun_refusal
 
 _MOST_SHOWN = 3
 _MOST_GROUPS = 50
-_stage, _run = tables.stages.c, tables.runs.c
+_MOST_CALLS_CHECKED = 50
+_stage, _run, _entity = tables.stages.c, tables.runs.c, tables.entities.c
 _CAUSE = (_run.failed_handler, _run.failed_code, _run.failed_step, _run.failed_type, _run.failed_place)
+
+# This is a range, so that the index of failures finds the calls of entities without reading any other run.
+_IS_CALL = (_run.failed_handler >= entity_handler("")) & (_run.failed_handler < entity_handler(chr(0x10FFFF)))
+_OF_ITS_ENTITY = (_entity.app == _run.app, _entity.name == _run.name, _entity.key == _run.key)
 
 
 class WaitingStage(NamedTuple):
@@ -75,12 +82,19 @@ class Attention(NamedTuple):
     # Only runs that are still FAILED count. The group with the latest failure comes first.
     failures: list[FailureGroup]
     has_more_failures: bool
+    # The failed calls of entities that can no longer be rerun. They are not among `failures`.
+    past_calls: list[FailureGroup]
+    has_more_past_calls: bool
 
 
 def attention(reader: ViewReader, _request: None) -> Attention:
     waiting = backlog(reader, None)
     unserved = [queue for queue in waiting.queues if not queue.workers][:_MOST_GROUPS]
-    failures = _failures(reader)
+    is_past = _is_past_call(reader)
+    others = _failures(reader, _run.failed_handler.is_(None) | ~_IS_CALL)
+    failures = others + _failures(reader, _IS_CALL & ~is_past)
+    failures.sort(key=lambda group: group.latest_at, reverse=True)
+    past_calls = _failures(reader, _IS_CALL & is_past)
     return Attention(
         waiting,
         waiting_stages(reader, WaitingStagesQuery(StageStatus.WAITING_FOR_APPROVAL, _MOST_SHOWN))
@@ -92,6 +106,8 @@ def attention(reader: ViewReader, _request: None) -> Attention:
         [UnservedQueue(queue, _first_queued_run(reader, queue.route)) for queue in unserved],
         failures[:_MOST_GROUPS],
         len(failures) > _MOST_GROUPS,
+        past_calls[:_MOST_GROUPS],
+        len(past_calls) > _MOST_GROUPS,
     )
 
 
@@ -124,11 +140,30 @@ def _first_queued_run(reader: ViewReader, route: str) -> str:
     )
 
 
-def _failures(reader: ViewReader) -> list[FailureGroup]:
+def _is_past_call(reader: ViewReader) -> sa.ColumnElement[bool]:
+    """Return the condition that a failed call of an entity can no longer be rerun.
+
+    The entity's row usually settles that. It does not if the entity has expired, or if its calls began out of order.
+    The newest of those calls are checked one by one, and the rest are taken to need a person.
+    """
+    is_overtaken = sa.exists().where(*_OF_ITS_ENTITY, _entity.last_call > _run.id)
+    is_latest = sa.exists().where(
+        *_OF_ITS_ENTITY,
+        _entity.last_call == _run.id,
+        _entity.expires_at.is_(None) | (_entity.expires_at > reader.now),
+    )
+    unsettled = sa.select(_run.id).where(
+        _run.app == reader.app, _run.failed_code.is_not(None), _IS_CALL, ~is_overtaken, ~is_latest
+    )
+    ids = reader.connection.scalars(unsettled.order_by(_run.ended_at.desc()).limit(_MOST_CALLS_CHECKED)).all()
+    return is_overtaken | _run.id.in_([run.id for run in reader.runs(ids) if rerun_refusal(reader, run)])
+
+
+def _failures(reader: ViewReader, condition: sa.ColumnElement[bool]) -> list[FailureGroup]:
     latest = sa.func.max(_run.ended_at)
     query = (
         sa.select(*_CAUSE, sa.func.count(), latest, sa.func.max(_run.id))
-        .where(_run.app == reader.app, _run.failed_code.is_not(None))
+        .where(_run.app == reader.app, _run.failed_code.is_not(None), condition)
         .group_by(*_CAUSE)
         .order_by(latest.desc())
     )
