@@ -16,6 +16,11 @@ from perdure_server.cli import completion
 from perdure_server.cli.option_values import parse_labels, parse_past_time
 from perdure_server.cli.run_statuses import OPEN
 
+_STATUS_HINTS = {
+    "STALLED": "; for runs with a stalled workflow, give --stalled",
+    "QUEUED": "; a run that is listed as QUEUED has the status RUNNING",
+}
+
 
 def _option(help: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="Filters", **settings)
@@ -65,7 +70,7 @@ class RunFilters:
         names = [name.upper() for name in self.status or []]
         for name in names:
             if name not in (*RunStatus, "OPEN"):
-                hint = "; for runs with a stalled workflow, give --stalled" if name == "STALLED" else ""
+                hint = _STATUS_HINTS.get(name, "")
                 raise InvalidRequest(
                     f"status must be one of {', '.join(RunStatus)} or OPEN, not {name!r}{hint}"
                 )

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from perdure import Context, Failure, Pipeline
+from perdure import Context, Failure, Pipeline, Policy
 from tests.support.cluster import perdure
 
 HOSTILE = "[bold red]x[/] \x1b[2J\x07\nforged line"
@@ -42,6 +42,20 @@ def test_runs_are_filtered_by_when_they_started(cluster, invoke, key):
     assert (listed("--since", between), listed("--until", between)) == ([newer.id], [older.id])
     assert (listed("--since", "29990102"), listed("--until", "29990102")) == ([], [newer.id, older.id])
     assert "--since takes how long ago" in invoke("runs", "--since", "yesterday", code=1).stderr
+
+
+def test_a_run_that_waits_for_its_turn_is_listed_as_queued_but_keeps_its_status(cluster, invoke, key):
+    cluster.client.policies.put(Policy(key, pipeline=key, open_runs=1))
+    cluster.callback(cluster.client.policies.delete, key)
+    for options in ({"key": "a"}, {"key": "a", "if_open": "queue"}, {"key": "b", "delay": 600}, {}):
+        cluster.start(key, **options)
+
+    words = ["runs", "--name", key, "--status", "running"]
+    assert [line.split()[2] for line in invoke(*words).stdout.splitlines()[1:]] == [
+        *["QUEUED"] * 3,
+        "RUNNING",
+    ]
+    assert [run["status"] for run in json.loads(invoke(*words, "--json").stdout)] == ["RUNNING"] * 4
 
 
 def test_no_command_lets_users_text_drive_the_terminal(cluster, invoke, key):
@@ -121,6 +135,7 @@ def test_a_server_that_is_down_is_a_short_error():
     ("words", "code", "hint"),
     [
         ("runs --status stalled", 1, "give --stalled"),
+        ("runs --status queued", 1, "has the status RUNNING"),
         ("runs --name Cart.add", 0, "takes the entity alone"),
         ("start transfer", 1, "handler: transfer"),
     ],

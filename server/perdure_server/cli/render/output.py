@@ -38,6 +38,7 @@ _COLOURS = {
     "CANCELLING": "magenta",
     "CANCELLED": "magenta",
     "PENDING": "dim",
+    "QUEUED": "dim",
     "SKIPPED": "dim",
 }
 

@@ -14,7 +14,7 @@ def run_table(runs: list[RunSummary], width: int | None) -> list[Text]:
         [
             run.id,
             run_title(run.name, run.method),
-            coloured(run.status),
+            _status(run),
             _stages(run),
             _start(run, width),
             run.key or run.idempotency_key or "-",
@@ -27,9 +27,14 @@ def run_table(runs: list[RunSummary], width: int | None) -> list[Text]:
 
 def call_table(calls: list[RunSummary], width: int | None) -> list[Text]:
     rows: list[list[str | Text]] = [
-        [run.id, run.method or "-", coloured(run.status), _start(run, width), _detail(run)] for run in calls
+        [run.id, run.method or "-", _status(run), _start(run, width), _detail(run)] for run in calls
     ]
     return table(["ID", "METHOD", "STATUS", _start_heading(width), "DETAIL"], rows, width)
+
+
+def _status(run: RunSummary) -> Text:
+    """A run that waits for its turn has the status RUNNING, but none of its stages has begun."""
+    return coloured("QUEUED" if run.is_waiting_for_turn and run.status is RunStatus.RUNNING else run.status)
 
 
 def _stages(run: RunSummary) -> str:
