@@ -1,9 +1,11 @@
 import json
+import re
+from datetime import datetime
 
 import pytest
 
 from lib.processes import PERDURE, Process
-from perdure import Pipeline
+from perdure import Breaker, Pipeline, Policy
 from tests.support.cluster import statuses
 from tests.support.raw import stage
 
@@ -111,6 +113,8 @@ def test_a_schedule_is_managed_from_a_pipeline_file(own_cluster, invoke, write):
         "put", "n", write(PIPELINE), "--cron", "30 2 * * *", "--timezone", "Asia/Tokyo"
     )
     assert [line[10:] for line in do("upcoming", "n", "--count", 2).splitlines()] == ["T02:30:00+09:00"] * 2
+    [listed] = re.findall(r"\S+ \S+[+-]\d\d:\d\d", do("list"))
+    assert datetime.fromisoformat(listed) == cluster.client.schedules.get("n").next_at
 
     do("pause", "n")
     run_id = do("trigger", "n").strip()
@@ -123,3 +127,12 @@ def test_a_schedule_is_managed_from_a_pipeline_file(own_cluster, invoke, write):
     do("resume", "n")
     do("delete", "n")
     assert json.loads(do("list", "--json")) == []
+
+
+def test_an_open_breaker_of_one_label_value_is_not_listed_as_everyones(cluster, invoke, key):
+    cluster.client.policies.put(Policy(key, handler=key, breaker=Breaker(1, 600), per_label="customer"))
+    cluster.callback(cluster.client.policies.delete, key)
+    cluster.start(key, labels={"customer": "ada"})
+    cluster.raw.fail(cluster.raw.lease(key))
+
+    assert "OPEN for at least one customer; the dashboard" in invoke("policy", "list").stdout

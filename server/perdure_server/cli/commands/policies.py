@@ -111,9 +111,17 @@ def _row(view: PolicyView) -> list[str]:
     matches += [f"{key}={value}" for key, value in (view.labels or {}).items()]
     running = str(view.running) if view.concurrency else "-"
     runs = f"{view.runs_under_way} under way, {view.runs_waiting} waiting" if view.open_runs else "-"
-    sets = _limits(view) + (" (the breaker is OPEN)" if view.breaker_open else "")
+    sets = _limits(view) + (f" ({_open_breaker(view)})" if view.breaker_open else "")
     held = f"{view.held}+" if view.may_hold_more else str(view.held)
     return [view.name, ", ".join(matches) or "everything", running, held, runs, sets]
+
+
+def _open_breaker(view: PolicyView) -> str:
+    if view.per_label:
+        return (
+            f"the breaker is OPEN for at least one {view.per_label}; the dashboard's Policies page says which"
+        )
+    return "the breaker is OPEN"
 
 
 def _limits(policy: Policy) -> str:

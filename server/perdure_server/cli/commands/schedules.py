@@ -17,7 +17,7 @@ from perdure_server.cli.options import (
     Timeout,
 )
 from perdure_server.cli.pipeline_file import read_pipeline
-from perdure_server.cli.render.output import coloured, escaped, local_time, print_json, print_lines, table
+from perdure_server.cli.render.output import coloured, escaped, print_json, print_lines, table
 from perdure_server.wording import schedule_timing
 
 commands = typer.Typer(help="Start runs on a schedule.", no_args_is_help=True)
@@ -88,7 +88,7 @@ def show(
         return
 
     rows: list[list[str | Text]] = [
-        [local_time(tick.scheduled_for), coloured(tick.outcome), tick.run_id or tick.reason or ""]
+        [_with_offset(tick.scheduled_for), coloured(tick.outcome), tick.run_id or tick.reason or ""]
         for tick in ticks
     ]
     print_lines(
@@ -170,10 +170,15 @@ def _time(text: str, field: str) -> datetime:
         ) from None
 
 
+def _with_offset(time: datetime) -> str:
+    """Write a local time with its offset, since it stands beside a cron line that may be in another zone."""
+    return time.astimezone().isoformat(" ", "seconds")
+
+
 def _row(schedule: ScheduleView) -> list[str]:
-    at = local_time(schedule.at) if schedule.at else None
+    at = _with_offset(schedule.at) if schedule.at else None
     when = schedule_timing(cron=schedule.cron, timezone=schedule.timezone, at=at, every=schedule.every)
 
     never = "paused" if schedule.paused else "never"
-    following = local_time(schedule.next_at) if schedule.next_at else never
+    following = _with_offset(schedule.next_at) if schedule.next_at else never
     return [schedule.name, schedule.pipeline, when, schedule.overlap, following, str(schedule.queued_ticks)]
