@@ -32,7 +32,10 @@ _EXAMPLES = {
     "schema": ["schema > pipeline.schema.json"],
     "signal": ["""signal order-42 payment '{"cents": 1999}' --id payment-7"""],
     "call": ["""call basket-7 add '{"sku": "tea"}' --id request-9 --timeout 1m"""],
-    "approve": ["approve order-42 review --comment 'Checked with the customer'"],
+    "approve": [
+        "approve order-42 review --comment 'Checked with the customer'",
+        "approve order-42 review --began-at 2030-01-02T15:41:18.204913Z",
+    ],
     "reject": ["reject order-42 review --reason 'Over the limit'"],
     "url": ["url order-42 --signal payment", "url order-42 --stream output --expires-in 1h"],
     "cancel": ["cancel order-42", "cancel order-42 --force", "cancel --name import --label tenant=acme"],

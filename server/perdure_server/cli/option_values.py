@@ -38,6 +38,18 @@ def parse_past_time(text: str | None, flag: str) -> datetime | None:
     )
 
 
+def parse_exact_time(text: str | None, flag: str) -> datetime | None:
+    """Parse an ISO time that has its UTC offset, so that it means the same on every machine."""
+    if text is None:
+        return None
+    with suppress(ValueError, OverflowError):
+        if (time := datetime.fromisoformat(text)).tzinfo:
+            return time.astimezone(UTC)
+    raise InvalidRequest(
+        f"{flag} takes a time with its offset, as in 2030-01-02T03:04:05.678901Z, not {text!r}"
+    )
+
+
 def parse_payload(text: str, noun: str = "payload") -> Any:
     try:
         return parse_json(text)

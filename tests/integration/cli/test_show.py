@@ -2,6 +2,7 @@ import json
 import shlex
 
 import pytest
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from perdure import Context, Failure, Pipeline, Policy, Retry, Stage, workflow
 from tests.support.cluster import stage_when
@@ -16,6 +17,12 @@ def tree(shown):
 def suggestions(shown):
     """The words of each suggested command, after `perdure`."""
     return [shlex.split(line, comments=True)[1:] for line in shown.partition("\nNext\n")[2].splitlines()]
+
+
+def began_at(run, name):
+    time = Timestamp()
+    time.FromDatetime(run.view().stages[name].began_at)
+    return time.ToJsonString()
 
 
 def test_it_leads_with_the_wait_nests_the_stages_and_gives_the_command_that_ends_it(cluster, invoke, key):
@@ -52,7 +59,7 @@ def test_it_leads_with_the_wait_nests_the_stages_and_gives_the_command_that_ends
     ]
 
     approve = suggestions(shown)[0]
-    assert approve == ["approve", key, "second look"]
+    assert approve == ["approve", key, "second look", "--began-at", began_at(run, "second look")]
     invoke(*approve)
     assert run.wait(10).status == "COMPLETED"
     assert suggestions(invoke("show", key, "--exit-status").stdout) == []
@@ -117,7 +124,15 @@ def test_a_suggestion_keeps_an_address_that_was_given_as_a_flag(cluster, invoke)
     address = cluster.address.replace("127.0.0.1", "localhost")
 
     shown = invoke("show", run.id[:20], "--address", address).stdout
-    assert suggestions(shown)[0] == ["approve", run.id, "review", "--address", address]
+    assert suggestions(shown)[0] == [
+        "approve",
+        run.id,
+        "review",
+        "--began-at",
+        began_at(run, "review"),
+        "--address",
+        address,
+    ]
 
 
 def test_a_large_run_is_collapsed_to_what_matters_and_counts_the_rest(cluster, invoke, key):
@@ -182,3 +197,26 @@ def test_a_run_of_100_000_stages_is_shown_in_one_screen(cluster, invoke):
     shown = invoke("show", run.id).stdout
     assert len(shown.splitlines()) < 30
     assert "99,997 READY" in shown
+
+
+def test_a_suggested_decision_that_is_pasted_twice_does_not_answer_the_next_question(cluster, invoke):
+    @cluster.app.workflow
+    async def ask(number: int):
+        await workflow.approval("review", message=f"Question {number}")
+        workflow.continue_as_new(number + 1)
+
+    run = cluster.start(ask, 1)
+    stage_when(run, "review", "WAITING_FOR_APPROVAL")
+    approve, reject = suggestions(invoke("show", run.id).stdout)
+    invoke(*approve)
+    stage_when(run, "review", lambda stage: stage.approval_message == "Question 2")
+
+    for words in (approve, reject):
+        assert "has been asked again" in invoke(*words, code=1).stderr
+    for unfit in ("", "1h", "2030-01-02T03:04"):
+        assert "--began-at takes a time" in invoke(*approve[:-1], unfit, code=1).stderr
+
+    waiting = json.loads(invoke("show", run.id, "--json").stdout)["stages"]["review"]
+    assert waiting["status"] == "WAITING_FOR_APPROVAL"
+    invoke(*reject[:3], "--reason", "No.", "--began-at", waiting["began_at"])
+    assert run.wait(60).status == "FAILED"

@@ -19,7 +19,7 @@ def on_the_command_line(invoke, run):
     """Each action as its command's name, followed by the stage or the signal that it acts on."""
     actions = []
     for line in invoke("show", run.id).stdout.partition("\nNext\n")[2].splitlines():
-        words = shlex.split(line.replace("--stage=", "").replace("--reason TEXT", ""), comments=True)
+        words = shlex.split(re.sub(r"--stage=|--reason TEXT|--began-at \S+", "", line), comments=True)
         actions.append(" ".join(word for word in words[1:] if word != run.id))
     return actions
 

@@ -4,9 +4,11 @@ import re
 import subprocess
 
 import pytest
+from typer.testing import CliRunner
 
 from lib.processes import PERDURE, Process, Server, wait_until
 from perdure import Context, Failure, Pipeline, Stage
+from perdure_server.cli.command_tree import cli
 from tests.integration.cli.terminal import Terminal
 from tests.support.cluster import Cluster
 
@@ -35,7 +37,9 @@ def test_on_a_terminal_it_redraws_in_place_within_the_screen(cluster):
         terminal.wait_for("perdure approve")
         assert "approval: [blink]x[/] \\x1b]0;" in terminal.lines[0]
 
-        run.approve("first")
+        terminal.wait_for("--reason TEXT")
+        pasted = re.search(r"perdure (approve .*)", "\n".join(terminal.lines).replace("\\\n", ""))[1].split()
+        assert ("--began-at" in pasted, CliRunner().invoke(cli, pasted).exit_code) == (True, 0)
         terminal.wait_for("stage 'last'")
         run.approve("last")
         assert terminal.wait() == 0

@@ -9,13 +9,20 @@ import typer
 from perdure import Run
 from perdure._client.request_ids import request_id
 from perdure._shared.endpoints import DEFAULT_ADDRESS
-from perdure_server.cli.option_values import parse_duration, parse_payload
+from perdure_server.cli.option_values import parse_duration, parse_exact_time, parse_payload
 from perdure_server.cli.options import DEFAULT_TIMEOUT, Address, RunName, StageName, Timeout
 from perdure_server.cli.render.output import escaped, print_json
 from perdure_server.cli.replies import DEFAULT_REPLY_TIMEOUT, ReplyTimeout, awaiting_reply
 from perdure_server.cli.run_lookup import run_to_change
 
 By = Annotated[str | None, typer.Option(help="Who decides. By default, your login name.")]
+BeganAt = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TIME",
+        help="The time that `perdure show` gave. Refuse if the stage has been asked again since.",
+    ),
+]
 
 
 def signal(
@@ -61,12 +68,16 @@ def approve(
     stage: StageName,
     by: By = None,
     comment: Annotated[str | None, typer.Option(help="A comment to store with the decision.")] = None,
+    began_at: BeganAt = None,
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Approve a stage that is waiting for approval."""
+    seen = parse_exact_time(began_at, "--began-at")
     with run_to_change(run_name, address, timeout) as run:
-        _decide(run, "ApproveStage", "approved", stage, by=by or getpass.getuser(), comment=comment)
+        _decide(
+            run, "ApproveStage", "approved", stage, by=by or getpass.getuser(), comment=comment, began_at=seen
+        )
 
 
 def reject(
@@ -74,15 +85,19 @@ def reject(
     stage: StageName,
     reason: Annotated[str, typer.Option(help="The reason, which becomes the stage's error.")],
     by: By = None,
+    began_at: BeganAt = None,
     address: Address = DEFAULT_ADDRESS,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Reject a stage that is waiting for approval."""
+    seen = parse_exact_time(began_at, "--began-at")
     with run_to_change(run_name, address, timeout) as run:
-        _decide(run, "RejectStage", "rejected", stage, reason=reason, by=by or getpass.getuser())
+        _decide(
+            run, "RejectStage", "rejected", stage, reason=reason, by=by or getpass.getuser(), began_at=seen
+        )
 
 
-def _decide(run: Run[Any], method: str, verb: str, stage: str, **fields: str | None) -> None:
+def _decide(run: Run[Any], method: str, verb: str, stage: str, **fields: object) -> None:
     reply = run._drive(run._change(method, stage=stage, **fields))
     repeated = f"{stage!r} had already been {verb}, so nothing more was recorded."
     typer.echo(escaped(repeated if reply.already_decided else f"{verb.capitalize()} {stage!r}."))

@@ -41,12 +41,12 @@ def next_steps(outline: Outline, commands: Commands) -> list[Suggestion]:
     """Return the first few suggestions in the server's order, with each command listed once."""
     unique: dict[str, Suggestion] = {}
     for action in outline.suggested_actions:
-        for suggestion in _suggestions(action, commands):
+        for suggestion in _suggestions(action, outline, commands):
             unique.setdefault(suggestion.command, suggestion)
     return list(unique.values())[:_MOST_SUGGESTIONS]
 
 
-def _suggestions(action: wire.SuggestedAction, commands: Commands) -> Iterator[Suggestion]:
+def _suggestions(action: wire.SuggestedAction, outline: Outline, commands: Commands) -> Iterator[Suggestion]:
     """Yield the commands that carry out an action. An unknown action, from a newer server, yields nothing."""
     on_run, on_server, stage = commands.on_run, commands.on_server, action.stage
     match action.kind:
@@ -68,10 +68,8 @@ def _suggestions(action: wire.SuggestedAction, commands: Commands) -> Iterator[S
             yield Suggestion(on_run("rerun", stage), "start it afresh, repeating its steps")
         case wire.ACTION_KIND_SKIP:
             yield Suggestion(on_run("skip", stage), "or go on without it")
-        case wire.ACTION_KIND_APPROVE:
-            yield Suggestion(on_run("approve", stage), "let it go on")
-        case wire.ACTION_KIND_REJECT:
-            yield Suggestion(on_run("reject", stage, flags="--reason TEXT"), "or fail it")
+        case wire.ACTION_KIND_APPROVE | wire.ACTION_KIND_REJECT:
+            yield _decision(action, outline, commands)
         case wire.ACTION_KIND_SEND_SIGNAL:
             yield Suggestion(on_run("signal", action.signal), "send it, with any JSON payload after")
         case wire.ACTION_KIND_READ_LOGS if stage:
@@ -88,3 +86,15 @@ def _suggestions(action: wire.SuggestedAction, commands: Commands) -> Iterator[S
             yield Suggestion(on_server("replay", "MODULE:APP"), "find code that fits, and deploy that")
         case wire.ACTION_KIND_INSPECT_POLICY:
             yield Suggestion(on_server("policy list"), "see the policy that holds it")
+
+
+def _decision(action: wire.SuggestedAction, outline: Outline, commands: Commands) -> Suggestion:
+    """Suggest a decision that can answer only the question that the outline shows, however often it is pasted."""
+    stage = next((each for each in outline.stages if each.name == action.stage), None)
+    if stage is None:
+        return Suggestion(commands.on_run("show", flags="--all"), "see every approval, and how to decide it")
+
+    guard = f"--began-at {stage.began_at.ToJsonString()}"
+    if action.kind == wire.ACTION_KIND_APPROVE:
+        return Suggestion(commands.on_run("approve", stage.name, flags=guard), "let it go on")
+    return Suggestion(commands.on_run("reject", stage.name, flags=f"{guard} --reason TEXT"), "or fail it")

@@ -25,7 +25,7 @@ _SECONDS_BETWEEN_COUNTS = 5
 # Screen lines that are reserved for the headline, the counts, the tree's heading, its "… more" row and the advice.
 _LINES_AROUND_STAGES = 11
 _MIN_STAGES = 3
-_ADVICE_LINES = 4
+_SUGGESTIONS_SHOWN = 2
 
 
 def watch_until_ended(
@@ -74,7 +74,11 @@ def _frame(outline: Outline, commands: Commands, console: Console) -> list[Text]
     top = [*run_report.headline(run), Text(escaped(f"{run.name}  {run.id}  {run_report.progress(outline)}"))]
     if outline.outage:
         top.insert(0, Text(escaped(f"Out of date, and trying again: {outline.outage}"), "yellow"))
-    bottom = [] if run.is_terminal else run_report.advice(outline, commands)[:_ADVICE_LINES]
+    bottom = (
+        []
+        if run.is_terminal
+        else run_report.advice(outline, commands, most=_SUGGESTIONS_SHOWN, width=console.width)
+    )
 
     tree = stage_tree(outline)
     room = max(console.height - len(top) - len(bottom) - 2, 1)

@@ -1,16 +1,19 @@
 """What `perdure show` says of a run: why it waits or failed, its stages, and what to do next."""
 
+import re
+import textwrap
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from rich.cells import cell_len
 from rich.text import Text
 
 from perdure import ErrorView, RunSummary
 from perdure._shared.limits import DEFAULT_STREAM
 from perdure_server.cli.key_queue import KeyQueue
 from perdure_server.cli.outline_reader import Outline
-from perdure_server.cli.render.next_steps import Commands, next_steps
+from perdure_server.cli.render.next_steps import Commands, Suggestion, next_steps
 from perdure_server.cli.render.output import coloured, escaped, local_time, pairs, table
 from perdure_server.cli.render.stage_tree import by_status, stage_tree
 from perdure_server.wording import compact_duration, counted, shortened
@@ -19,6 +22,7 @@ _HEADLINE_LENGTH = 300
 _ERROR_LINES = 20
 _RUNS_NAMED = 3
 _STREAMS_NAMED = 10
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^ ])+""")
 
 
 class Waiters(NamedTuple):
@@ -88,13 +92,37 @@ def failure(run: RunSummary, *, in_full: bool = False) -> Iterator[Text]:
     yield from (Text(f"  {escaped(line)}") for line in lines)
 
 
-def advice(outline: Outline, commands: Commands) -> list[Text]:
-    """Return the "Next" section, which lists the commands that would move the run on."""
-    rows = [
-        [Text(f"  {escaped(suggestion.command)}", "cyan"), Text(f"# {escaped(suggestion.purpose)}", "dim")]
-        for suggestion in next_steps(outline, commands)
-    ]
-    return [Text(), Text("Next", "bold"), *table(None, rows)] if rows else []
+def advice(
+    outline: Outline, commands: Commands, *, most: int | None = None, width: int | None = None
+) -> list[Text]:
+    """Return the "Next" section, which lists the commands that would move the run on.
+
+    A caller that cuts its lines off gives their `width`. A suggestion that is longer then takes several lines, so
+    that its command can still be pasted and its warning can be read.
+    """
+    suggestions = [Suggestion(*map(escaped, each)) for each in next_steps(outline, commands)[:most]]
+    lines = table(
+        None,
+        ([Text(f"  {command}", "cyan"), Text(f"# {purpose}", "dim")] for command, purpose in suggestions),
+    )
+    if width is not None and any(line.cell_len > width for line in lines):
+        lines = [line for each in suggestions for line in _folded(each, width)]
+    return [Text(), Text("Next", "bold"), *lines] if lines else []
+
+
+def _folded(suggestion: Suggestion, width: int) -> Iterator[Text]:
+    """Yield the purpose as a comment, and then the command, with a backslash wherever it goes on in the next line."""
+    for part in textwrap.wrap(suggestion.purpose, max(width - len("  # "), 1)):
+        yield Text(f"  # {part}", "dim")
+
+    first, *words = _SHELL_WORD.findall(suggestion.command)
+    line = f"  {first}"
+    for word in words:
+        if cell_len(f"{line} {word} \\") > width:
+            yield Text(f"{line} \\", "cyan")
+            line = "   "
+        line += f" {word}"
+    yield Text(line, "cyan")
 
 
 def stream_names(names: list[str]) -> str:
