@@ -123,11 +123,18 @@ def test_a_stage_whose_worker_is_gone_is_not_offered_a_rerun_in_the_same_queue(o
     assert [on_the_dashboard(cluster, run) for run in runs] == expected
 
 
-def test_a_stalled_workflow(cluster, suggested, key):
+def test_a_stalled_workflow(cluster, invoke, suggested, key):
     run = cluster.start(key)
     cluster.raw.report(cluster.raw.lease(key, workflow=True), turn={"stalled": "changed"})
 
     assert suggested(run) == ["replay MODULE:APP", f"rerun {key}"]
+    deploy, restart = invoke("show", run.id).stdout.splitlines()[-2:]
+    assert "# deploy code that fits" in deploy
+    assert restart.endswith("start it afresh: its finished steps run again, with no compensation")
+
+    page = get(cluster.server, f"/runs/{run.id}")
+    assert re.search("Deploy code that fits.*finished steps run again, with no compensation", page.text)
+    assert "afresh, with no compensation" in get(cluster.server, page.link(">Start it afresh")).text
 
 
 def test_a_step_that_backs_off_and_a_cancel_that_waits_for_compensation(cluster, suggested):

@@ -64,8 +64,13 @@ def _suggestions(action: wire.SuggestedAction, outline: Outline, commands: Comma
             )
         case wire.ACTION_KIND_RETRY_NOW:
             yield Suggestion(on_run("rerun", stage), "try it again now")
+        case wire.ACTION_KIND_RESTART_WORKFLOW if _is_stalled(stage, outline):
+            yield Suggestion(
+                on_run("rerun", stage),
+                "or start it afresh: its finished steps run again, with no compensation",
+            )
         case wire.ACTION_KIND_RESTART_WORKFLOW:
-            yield Suggestion(on_run("rerun", stage), "start it afresh, repeating its steps")
+            yield Suggestion(on_run("rerun", stage), "start it afresh: its finished steps run again")
         case wire.ACTION_KIND_SKIP:
             yield Suggestion(on_run("skip", stage), "or go on without it")
         case wire.ACTION_KIND_APPROVE | wire.ACTION_KIND_REJECT:
@@ -83,9 +88,20 @@ def _suggestions(action: wire.SuggestedAction, outline: Outline, commands: Comma
             )
             yield Suggestion(on_server("workers"), "see what is served now")
         case wire.ACTION_KIND_DEPLOY_MATCHING_CODE:
-            yield Suggestion(on_server("replay", "MODULE:APP"), "find code that fits, and deploy that")
+            yield Suggestion(
+                on_server("replay", "MODULE:APP"),
+                "deploy code that fits, and the run goes on; this checks the code",
+            )
         case wire.ACTION_KIND_INSPECT_POLICY:
             yield Suggestion(on_server("policy list"), "see the policy that holds it")
+
+
+def _is_stalled(stage: str, outline: Outline) -> bool:
+    """The actions are asked, since the outline may leave the stage out."""
+    return any(
+        action.kind == wire.ACTION_KIND_DEPLOY_MATCHING_CODE and action.stage == stage
+        for action in outline.suggested_actions
+    )
 
 
 def _decision(action: wire.SuggestedAction, outline: Outline, commands: Commands) -> Suggestion:
