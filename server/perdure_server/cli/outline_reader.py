@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from perdure import Run, RunSummary, StageStatus, Unavailable
@@ -37,6 +37,10 @@ class Outline:
     suggested_actions: list[SuggestedAction]
     # The connection error, if the latest read failed and this outline is therefore out of date.
     outage: str | None = None
+    # These two are empty unless `run_details.py` has filled them in: the decisions by the name of their stage, and the
+    # versions that the open workflows need by the name of the workflow.
+    decisions: dict[str, run_pb2.Decision] = field(default_factory=dict)
+    versions: dict[str, list[int]] = field(default_factory=dict)
 
     @property
     def is_whole(self) -> bool:

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 
 import pytest
@@ -220,3 +221,28 @@ def test_a_suggested_decision_that_is_pasted_twice_does_not_answer_the_next_ques
     assert waiting["status"] == "WAITING_FOR_APPROVAL"
     invoke(*reject[:3], "--reason", "No.", "--began-at", waiting["began_at"])
     assert run.wait(60).status == "FAILED"
+
+
+def test_it_says_who_approved_and_who_rejected(cluster, invoke):
+    run = cluster.start(Pipeline("p", secrets={"s": "s3cret"}).approval("first").approval("second"))
+    run.approve("first", by="ann")
+    run.reject("second", "It has s3cret.", by="[red]bob")
+
+    first, second = tree(invoke("show", run.id).stdout)
+    assert re.search(r"approved by ann at [\d :-]+$", first)
+    assert re.search(r"rejected by \[red]bob at [\d :-]+: It has \[REDACTED].$", second)
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_it_says_which_version_a_waiting_workflow_needs(cluster, invoke, key, version):
+    @cluster.app.workflow(name=key, version=version)
+    async def order():
+        await workflow.wait_for_signal("paid")
+
+    run = cluster.start(order)
+    stage_when(run, "paid", "WAITING_FOR_SIGNAL")
+    assert re.search(f"\nNeeds +version {version} of workflow '{key}'\n", invoke("show", run.id).stdout)
+
+    run.signal("paid")
+    run.wait(60)
+    assert "Needs" not in invoke("show", run.id).stdout

@@ -22,6 +22,7 @@ from perdure_server.cli.render.output import (
 from perdure_server.cli.render.progress import hint_on_interrupt, watch_until_ended
 from perdure_server.cli.render.run_report import Waiters, report
 from perdure_server.cli.render.run_table import run_table
+from perdure_server.cli.run_details import with_details
 from perdure_server.cli.run_filters import RunFilters, with_run_filters
 from perdure_server.cli.run_listing import matching_runs
 from perdure_server.cli.run_lookup import find_run
@@ -85,7 +86,7 @@ def show(
             status = view.status
         else:
             reader = OutlineReader(run, None if in_full else _STAGES_SHOWN)
-            outline = reader.read()
+            outline = with_details(run, reader.read(), in_full=in_full)
             waiters = Waiters(
                 waiting_behind(client, outline.run),
                 reader.unread_calls() if outline.unread_signals else set(),

@@ -152,6 +152,7 @@ def _facts(outline: Outline, waiters: Waiters, streams: str) -> dict[str, str | 
         "Started": local_time(run.created_at) + ("" if run.ended_at else f", {_age(run)} ago"),
         "Ended": f"{local_time(run.ended_at)}, after {_age(run)}" if run.ended_at else None,
         "Schedule": f"{run.schedule}, for {local_time(run.scheduled_for)}" if run.scheduled_for else None,
+        "Needs": _versions(outline),
         "Waits behind": run.waiting_behind,
         "Behind it": _behind(waiters.runs),
         "Successor": run.successor and f"{run.successor}, which got its unread signals",
@@ -164,6 +165,14 @@ def _facts(outline: Outline, waiters: Waiters, streams: str) -> dict[str, str | 
 
 def _age(run: RunSummary) -> str:
     return compact_duration(((run.ended_at or datetime.now(UTC)) - run.created_at).total_seconds())
+
+
+def _versions(outline: Outline) -> str:
+    return ", ".join(
+        f"version {version} of workflow {name!r}"
+        for name, versions in outline.versions.items()
+        for version in versions
+    )
 
 
 def _behind(queue: KeyQueue) -> str:

@@ -3,14 +3,16 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import UTC
 from typing import NamedTuple
 
 from rich.text import Text
 
 from perdure import StageStatus
 from perdure.v1.outline_service_pb2 import StageOutline
+from perdure.v1.run_pb2 import Decision
 from perdure_server.cli.outline_reader import Counts, Outline, status_of
-from perdure_server.cli.render.output import coloured, escaped, table
+from perdure_server.cli.render.output import coloured, escaped, local_time, table
 from perdure_server.wording import compact_duration, shortened
 
 # A handler that keeps appending itself can nest to any depth. Stages deeper than this are not indented further.
@@ -28,7 +30,7 @@ class _Node(NamedTuple):
 
 
 def stage_tree(outline: Outline, width: int | None = None) -> list[Text]:
-    rows = (_row(node) for node in _nodes(outline))
+    rows = (_row(node, outline) for node in _nodes(outline))
     return table(["STAGE", "STATUS", "TIME", "DETAIL"], rows, width)
 
 
@@ -74,7 +76,7 @@ def _child_node(parent: _Node, item: StageOutline | Counts, *, is_last: bool) ->
     return _Node(item, parent.depth + 1, parent.indent + prefix, parent.indent + indent)
 
 
-def _row(node: _Node) -> list[str | Text]:
+def _row(node: _Node, outline: Outline) -> list[str | Text]:
     stage = node.item
     if not isinstance(stage, StageOutline):
         more = Text(f"{node.prefix}… {sum(stage.values()):,} more", style="dim")
@@ -83,7 +85,21 @@ def _row(node: _Node) -> list[str | Text]:
     name = Text.assemble((node.prefix, "dim"), escaped(stage.name))
     if stage.handler and stage.handler != stage.name.partition("#")[0]:
         name.append(f" ({escaped(stage.handler)})", style="dim")
-    return [name, coloured(status_of(stage)), _time_taken(stage), detail(stage)]
+    decision = outline.decisions.get(stage.name)
+    return [
+        name,
+        coloured(status_of(stage)),
+        _time_taken(stage),
+        _decided(decision) if decision else detail(stage),
+    ]
+
+
+def _decided(decision: Decision) -> str:
+    text = "approved" if decision.approved else "rejected"
+    if decision.by:
+        text += f" by {shortened(decision.by)}"
+    text += f" at {local_time(decision.decided_at.ToDatetime(UTC))}"
+    return f"{text}: {shortened(decision.comment)}" if decision.comment else text
 
 
 def _time_taken(stage: StageOutline) -> str:
