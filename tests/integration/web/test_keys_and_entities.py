@@ -154,20 +154,24 @@ def test_a_failed_call_needs_a_person_only_while_it_can_be_rerun(cluster, cart, 
 
 
 def test_a_failed_call_of_an_entity_that_has_expired_needs_no_person(cluster, name):
-    @cluster.app.entity(name=name, idle_ttl=0.5)
+    @cluster.app.entity(name=name, idle_ttl=0.2)
     @dataclass
     class Counter:
         count: int = 0
 
         async def add(self, number: int) -> None:
             if not number:
-                raise Failure("it is zero")
+                raise Failure(f"the count is {self.count}")
             self.count += number
 
-    counter = cluster.client.entity(Counter, "k")
-    _, failed = (counter.send(Counter.add, number) for number in (1, 0))
+    def fails_on_state():
+        """A call that began after the state had expired could still be rerun."""
+        counter = cluster.client.entity(Counter, uuid.uuid4().hex)
+        _, failed = (counter.send(Counter.add, number) for number in (1, 0))
+        return failed.wait(60).error.message == "the count is 1"
+
     cluster.serve()
-    failed.wait(60)
+    wait_until(fails_on_state)
     wait_until(
         lambda: (
             name in get(cluster.server, "/").text.partition("no longer be rerun")[2].partition("Filter")[0]

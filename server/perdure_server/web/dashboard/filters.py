@@ -74,7 +74,7 @@ def status_names(req: PageRequest) -> list[str]:
 
 
 async def runs_request(req: PageRequest, own_parameters: Collection[str]) -> wire.ListRunsRequest:
-    """Return the request that the URL stands for. Besides filters, the URL may have only the page's `own_parameters`."""
+    """Return the request that the URL stands for. It may have only filters and the page's `own_parameters`."""
     for name in req.query:
         if name not in _NAMES and name not in own_parameters:
             raise Mistake(name, f"there is no filter {quoted(name)}; the filters are {', '.join(_NAMES)}")
