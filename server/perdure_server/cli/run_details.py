@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from perdure import Conflict, InvalidRequest, Run
+from perdure import Run
 from perdure._client.drivers import BlockingDriver, Call, CallSequence, SubClient, operation
 from perdure._shared.enums import ErrorCode
+from perdure._shared.errors import Conflict, DataLoss, InvalidRequest
 from perdure._shared.run_requests import entity_handler
 from perdure.v1 import run_service_pb2 as wire
 from perdure.v1.outline_service_pb2 import StageOutline
@@ -19,13 +20,20 @@ from perdure_server.cli.outline_reader import Outline, status_of
 
 _MOST_STAGES = 2_000
 _MOST_PAGES = 5
+# The outline is still worth showing if a history is rewritten meanwhile or is of a newer release than this command, or
+# if a payload is damaged.
+_REFUSALS = (Conflict, InvalidRequest, DataLoss)
 
 
 def with_details(run: Run[Any], outline: Outline, *, in_full: bool) -> Outline:
     if not in_full and sum(outline.totals.values()) > _MOST_STAGES:
         return outline
     reader = _DetailReader(run, in_full=in_full)
-    return replace(outline, decisions=reader.decisions(outline), versions=reader.versions(outline))
+    with suppress(*_REFUSALS):
+        outline = replace(outline, decisions=reader.decisions(outline))
+    with suppress(*_REFUSALS):
+        outline = replace(outline, versions=reader.versions(outline))
+    return outline
 
 
 class _DetailReader(SubClient, BlockingDriver):
@@ -52,12 +60,10 @@ class _DetailReader(SubClient, BlockingDriver):
     def versions(self, outline: Outline) -> CallSequence[dict[str, list[int]]]:
         waiting = {stage.name for stage in outline.stages if _is_open_workflow(stage)}
         found = defaultdict[str, set[int]](set)
-        # A history is refused if it is rewritten meanwhile, or if it is of a newer release than this command.
-        with suppress(Conflict, InvalidRequest):
-            for history in (yield from self._histories(outline.run.id)) if waiting else []:
-                # A workflow whose code has not run yet can take any version. For the others, unset means 1.
-                if history.stage in waiting and (history.version or history.replay_until):
-                    found[history.handler].add(history.version or 1)
+        for history in (yield from self._histories(outline.run.id)) if waiting else []:
+            # A workflow whose code has not run yet can take any version. For the others, unset means 1.
+            if history.stage in waiting and (history.version or history.replay_until):
+                found[history.handler].add(history.version or 1)
         return {handler: sorted(versions) for handler, versions in found.items()}
 
     def _histories(self, run_id: str) -> CallSequence[list[wire.WorkflowHistory]]:
