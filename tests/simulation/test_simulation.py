@@ -161,6 +161,9 @@ def test_an_audit_keeps_the_end_of_an_attempt_that_a_half_applied_operation_has_
             "entities bursts local_steps reruns skips pauses deletes restores failovers pieces open_runs",
             id="a waiting run takes a slot before a new limit has counted the runs under way",
         ),
+        pytest.param(
+            500035, "approvals start_signals keys blobs", id="a run is replaced just as it gets a successor"
+        ),
     ],
 )
 @pytest.mark.slow

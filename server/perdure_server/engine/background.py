@@ -4,7 +4,7 @@ This work shares the transaction of the commands before it. So a stage that a re
 same commit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from math import inf
 
 from perdure_server.core.model.route import is_plain
@@ -46,18 +46,24 @@ class BackgroundWork:
             self._enforcer.next_due,
         )
 
-    def run(self, txn: Transaction, from_reports: Sequence[TaskRequest], excluded: list[str]) -> None:
+    def run(
+        self,
+        txn: Transaction,
+        from_reports: Sequence[TaskRequest],
+        excluded: list[str],
+        damaged: Container[str],
+    ) -> None:
         """Fire timers and schedules, follow up runs, update the limiters, and then lease stages.
 
         `from_reports` are the task requests that came with this batch's reports. `excluded` are the ids of runs to
-        leave out.
+        leave out, and `damaged` are those of them that can't be decrypted.
         """
         txn.reset_budget()
         self._timers.fire(txn, excluded)
         txn.reset_budget()
         self._scheduler.tick(txn)
         txn.reset_budget()
-        self.follow_ups.do(txn, excluded)
+        self.follow_ups.do(txn, excluded, damaged)
         self._enforcer.begin(txn, with_due=True)
         txn.reset_budget()
         self.dispatcher.dispatch(txn, from_reports, excluded)

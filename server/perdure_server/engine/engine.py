@@ -325,9 +325,8 @@ class Engine:
         if with_background:
             self.operations.look_for_unfinished(txn)
             excluded = [*self._excluded.run_ids(), *self.operations.run_ids()]
-            self._background.run(
-                txn, [each.task_request for each in batch.finished if each.task_request], excluded
-            )
+            from_reports = [each.task_request for each in batch.finished if each.task_request]
+            self._background.run(txn, from_reports, excluded, self._excluded.damaged())
         self._background.write(txn, has_run=with_background)
 
         self._collect_answers(txn, batch.answers, [*self._waiters.woken_by(txn), *batch.finished, *rechecked])

@@ -36,6 +36,10 @@ class ExcludedRuns:
     def run_ids(self) -> Iterator[str]:
         return islice(self._until, _MAX_IN_QUERY)
 
+    def damaged(self) -> set[str]:
+        """Return the excluded runs that have been found to be damaged."""
+        return {run_id for run_id in self._until if run_id in self._tries}
+
     def add_busy(self, run_ids: Iterable[str], now: float) -> None:
         """Briefly exclude runs that another server's large operation is changing."""
         self._add(dict.fromkeys(sorted(run_ids), now + _BUSY_SECONDS))

@@ -203,3 +203,20 @@ def test_a_damaged_running_stage_stops_neither_a_limit_nor_a_change_of_policy(se
     # The limit gives up the damaged attempt's slot when it is next audited.
     assert start(cluster.client, "n").result(90) == "nnnnn"
     cluster.client.policies.put(Policy("other", handler="slow", concurrency=2))
+
+
+@pytest.mark.slow
+@on_sqlite
+def test_a_damaged_run_at_the_front_of_a_limits_queue_holds_up_no_other(serve, db, new_key_file):
+    cluster = serve(KEY, new_key_file())
+    cluster.client.policies.put(Policy("one", open_runs=1))
+    holder, victim, behind = (start(cluster.client, text) for text in "hvb")
+    cluster.server.kill()
+    execute(db, f"CREATE TABLE backup AS SELECT state FROM perdure_runs WHERE id = '{victim.id}'")
+    swap_in(db, "runs", "state", victim, holder)
+    cluster.server.start()
+    cluster.serve(app)
+    assert (behind.result(30), start(cluster.client, "n").result(30)) == ("bbbbb", "nnnnn")
+
+    execute(db, f"UPDATE perdure_runs SET state = (SELECT state FROM backup) WHERE id = '{victim.id}'")
+    assert victim.result(60) == "vvvvv"

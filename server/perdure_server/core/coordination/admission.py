@@ -206,6 +206,9 @@ def _release(
     if successor is not None and successor.is_waiting and successor.queue is None:
         _take_slot(successor, queue, queue.holder_ticket, ctx)
         ctx.follow_up(successor)
+        # A start replaced the run just as it completed, so that start replaces the successor too.
+        if queue.holder_ticket <= queue.cancelled_to:
+            _mark_replaced(successor, ctx)
 
 
 def _stop_waiting(run: Run, following: list[str], store: CoordinationStore, ctx: DecisionContext) -> None:

@@ -42,7 +42,10 @@ class CoordinationStore(Protocol):
         """Return the queue, which is empty if it has no row. This may raise `NotYet`."""
 
     def first_waiting(self, queue: AdmissionQueue, after_ticket: int = 0) -> Run | None:
-        """Return the waiting run with the lowest ticket above this one. This may raise `NotYet`."""
+        """Return the waiting run with the lowest ticket above this one. This may raise `NotYet`.
+
+        In a limit's queue, damaged runs are passed over. In a key's queue they are not, since its order is a promise.
+        """
 
     def note_queued(self, run: Run) -> None:
         """Record that the run has joined a queue, so that `first_waiting` finds it."""

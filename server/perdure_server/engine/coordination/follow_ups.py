@@ -5,7 +5,7 @@ entity commit together. Whatever is left, because a row is locked or the budget 
 where any server finds it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
@@ -69,12 +69,12 @@ class FollowUps:
         """
         self._too_costly.add(part.run_ids[0])
 
-    def do(self, txn: Transaction, excluded: list[str]) -> None:
-        """Do what is due, except for the `excluded` runs."""
+    def do(self, txn: Transaction, excluded: list[str], damaged: Container[str]) -> None:
+        """Do what is due, except for the `excluded` runs, of which some are `damaged`."""
         if txn.ctx.now >= self.next_due:
             self._load_due(txn, excluded)
         if txn.ctx.changes.follow_ups or txn.queues.taken:
-            _Pass(txn, excluded, self._too_costly).run()
+            _Pass(txn, excluded, damaged, self._too_costly).run()
 
     def note_commit(self, txn: Transaction) -> None:
         if self._too_costly:
@@ -109,10 +109,12 @@ class FollowUps:
 class _Pass:
     """The follow-ups of one transaction. They go in rounds, since one can make others due."""
 
-    def __init__(self, txn: Transaction, excluded: list[str], too_costly: set[str]) -> None:
+    def __init__(
+        self, txn: Transaction, excluded: list[str], damaged: Container[str], too_costly: set[str]
+    ) -> None:
         self._txn, self._ctx = txn, txn.ctx
         self._too_costly = too_costly
-        self._store = Store(txn, set(excluded), txn.ctx.changes.cost + txn.bounds.transaction)
+        self._store = Store(txn, set(excluded), txn.ctx.changes.cost + txn.bounds.transaction, damaged)
         self._stuck_queues: set[QueueKey] = set()
 
     def run(self) -> None:

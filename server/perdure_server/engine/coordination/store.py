@@ -12,7 +12,7 @@ from perdure_server.core.attempts import failures
 from perdure_server.core.changes import Watch
 from perdure_server.core.coordination.store import EarlierStart, NotYet
 from perdure_server.core.costs import VISIT_COST
-from perdure_server.core.model.admission import AdmissionQueue, QueueKey
+from perdure_server.core.model.admission import AdmissionQueue, QueueKey, limiter_of
 from perdure_server.core.model.entity import Entity, EntityKey
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.unread_signals import CallState
@@ -29,10 +29,17 @@ _WATCHES_PER_READ = 500
 class Store:
     """A `CoordinationStore` over one transaction. It keeps nothing itself, so any number may be made."""
 
-    def __init__(self, txn: Transaction, excluded: Container[str] = (), max_cost: float = inf) -> None:
+    def __init__(
+        self,
+        txn: Transaction,
+        excluded: Container[str] = (),
+        max_cost: float = inf,
+        damaged: Container[str] = (),
+    ) -> None:
         self._txn = txn
         self._excluded = excluded
         self._max_cost = max_cost
+        self._damaged = damaged
 
     def run(self, app: str, run_id: str) -> Run | None:
         txn = self._txn
@@ -68,14 +75,19 @@ class Store:
 
     def first_waiting(self, queue: AdmissionQueue, after_ticket: int = 0) -> Run | None:
         taken = self._txn.queues.taken[queue.app, queue.name]
-        ticket = max(after_ticket, taken.left_to)
+        ticket, has_passed_over = max(after_ticket, taken.left_to), False
         while queue.waiting and (found := self._next_in(taken, ticket)):
             ticket, run_id = found
+            if run_id in self._damaged and limiter_of(queue.name):
+                has_passed_over = True
+                continue
             run = self.run(queue.app, run_id)
             if run is not None and (run.queue, run.ticket) == (queue.name, ticket):
                 return run
-            if after_ticket <= taken.left_to:
+            if after_ticket <= taken.left_to and not has_passed_over:
                 taken.left_to = ticket
+        if has_passed_over:
+            raise NotYet
         return None
 
     def read_first_waiting(self, queues: Sequence[TakenQueue]) -> None:

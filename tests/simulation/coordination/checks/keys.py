@@ -86,7 +86,9 @@ class Keys:
             change.tally["starts that used a run"] += 1
         elif if_open == IF_OPEN_REPLACE:
             self._doomed.update(run.id for run in present)
-            self._replaced.update(run.id for run in others if run in present or run.id in change.commit.runs)
+            self._replaced.update(
+                run.id for run in others if run in present or run.id in change.commit.runs or run.has_key_slot
+            )
             change.tally["runs replaced"] += len(present)
         elif if_open != IF_OPEN_QUEUE:
             # A message goes to a new run if the holder is being cancelled.
@@ -96,6 +98,10 @@ class Keys:
 
     def _check_cancels(self, change):
         runs = change.stored.runs
+        for run in change.commit.runs.values():
+            if run.id in self._replaced and run.admission.successor is not None:
+                self._replaced.add(run.admission.successor)
+
         for run in [runs[each] for each in sorted(self._doomed) if each in runs]:
             if run.status.is_terminal or run.status in _STOPPED or run.id in change.rewound:
                 self._doomed.remove(run.id)
