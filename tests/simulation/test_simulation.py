@@ -157,10 +157,11 @@ def test_an_audit_keeps_the_end_of_an_attempt_that_a_half_applied_operation_has_
             id="a large operation has no pieces",
         ),
         pytest.param(
-            1024,
-            "entities bursts local_steps reruns skips pauses deletes restores failovers pieces open_runs",
+            612243,
+            "skips pauses failovers pieces local_steps open_runs calls",
             id="a waiting run takes a slot before a new limit has counted the runs under way",
         ),
+        pytest.param(259, "keys pieces open_runs", id="a limit is lowered while a waiting run has a slot"),
         pytest.param(
             500035, "approvals start_signals keys blobs", id="a run is replaced just as it gets a successor"
         ),

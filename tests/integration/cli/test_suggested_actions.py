@@ -19,7 +19,9 @@ def on_the_command_line(invoke, run):
     """Each action as its command's name, followed by the stage or the signal that it acts on."""
     actions = []
     for line in invoke("show", run.id).stdout.partition("\nNext\n")[2].splitlines():
-        words = shlex.split(re.sub(r"--stage=|--reason TEXT|--began-at \S+", "", line), comments=True)
+        words = shlex.split(
+            re.sub(r"--stage=|--reason TEXT|--(began-at|seen-version) \S+", "", line), comments=True
+        )
         actions.append(" ".join(word for word in words[1:] if word != run.id))
     return actions
 
@@ -155,12 +157,12 @@ def test_a_step_that_backs_off_and_a_cancel_that_waits_for_compensation(cluster,
 
     run.cancel()
     stage_when(run, "undo", "WAITING_FOR_APPROVAL")
-    assert suggested(run) == ["cancel --force", "approve undo", "reject undo"]
+    assert suggested(run) == ["approve undo", "reject undo", "cancel --force"]
 
 
 @pytest.mark.parametrize("ending", ["FAILED", "CANCELLED"])
 def test_a_workflow_that_has_compensated_is_offered_the_rerun_that_the_server_accepts(
-    cluster, suggested, ending
+    cluster, suggested, invoke, ending
 ):
     @cluster.handler
     def refund():
@@ -182,8 +184,11 @@ def test_a_workflow_that_has_compensated_is_offered_the_rerun_that_the_server_ac
     assert suggested(run) == ["rerun order", *(["rerun --force", "logs"] if ending == "FAILED" else [])]
     link = re.search('href="([^"]*)">Start [a-z]+ afresh', get(cluster.server, f"/runs/{run.id}").html)[1]
     assert "refund" in get(cluster.server, html.unescape(link)).html
-    run.rerun("order")
+    line = invoke("show", run.id).stdout.partition("\nNext\n")[2].splitlines()[0]
+    pasted = shlex.split(line, comments=True)[1:]
+    invoke(*pasted)
     stage_when(run, "ship", "WAITING_FOR_APPROVAL")
+    assert "since you looked" in invoke(*pasted, code=1).stderr
 
 
 def test_a_workflow_that_waits_for_a_newer_worker_is_not_offered_a_restart(cluster, suggested, key):

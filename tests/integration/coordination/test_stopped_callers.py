@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from pydantic import BaseModel
 
-from perdure import workflow
+from perdure import Conflict, Failure, Pipeline, Stage, workflow
 
 
 @pytest.fixture
@@ -22,11 +22,8 @@ def Account(timed):
             await asyncio.sleep(100)
 
         async def pay(self, to: str) -> None:
-            try:
-                await workflow.entity(Account, to).call(Account.add, 30)
-            except asyncio.CancelledError:
-                await workflow.entity(Account, "audit").call(Account.add, 1)
-                raise
+            self.balance -= 30
+            await workflow.entity(Account, to).call(Account.add, 30)
 
     return Account
 
@@ -66,7 +63,8 @@ def test_a_cancelled_transfer_keeps_the_total(timed, Account, transfer, cancel_a
     run = timed.start(transfer, credit_id)
     timed.advance(cancel_at)
     run.cancel()
-    assert (balances(timed), run.view().status, run.logs()) == (expected, "CANCELLED", [])
+    status = "CANCELLED" if expected == [100, 100] else "COMPLETED"
+    assert (balances(timed), run.view().status, run.logs()) == (expected, status, [])
 
 
 def test_a_cancel_does_not_wait_behind_the_queue_and_a_rerun_calls_again(timed, Account, transfer):
@@ -100,8 +98,64 @@ def test_a_cancel_that_waits_for_a_call_says_how_to_end_the_wait(timed, Account,
     assert run.view().status == "CANCELLED"
 
 
-def test_a_cancelled_method_is_told_even_if_it_would_have_returned_after_its_call(timed, Account):
+def test_a_method_that_is_cancelled_during_its_last_call_keeps_its_state(timed, Account):
     run = timed.client.entity(Account, "ada").send(Account.pay, "bo")
     timed.advance(5)
     run.cancel()
-    assert balances(timed, ["bo", "audit"]) == [130, 101]
+    assert (balances(timed), run.view().status) == ([70, 130], "COMPLETED")
+
+
+def test_a_timeout_during_the_last_call_comes_too_late(timed, Account, transfer):
+    run = timed.start(Pipeline("pay").add(Stage("pay", "transfer", timeout=15)))
+    assert (balances(timed), run.view().status) == ([70, 130], "COMPLETED")
+
+
+@pytest.mark.parametrize(("goes_on", "status"), [(False, "COMPLETED"), (True, "CANCELLED")])
+def test_a_parent_gets_the_result_of_a_child_that_a_cancel_came_too_late_for(
+    timed, transfer, goes_on, status
+):
+    @timed.app.workflow
+    async def parent():
+        await transfer(None)
+        workflow.values["is_paid"] = True
+        await asyncio.sleep(100 * goes_on)
+
+    run = timed.start(parent)
+    timed.advance(15)
+    run.cancel()
+    assert (balances(timed), run.view().status, run.view().values) == ([70, 130], status, {"is_paid": True})
+
+
+def test_a_cancel_that_is_too_late_for_a_workflow_still_cancels_the_stages_after_it(timed, transfer):
+    run = timed.start(Pipeline("pay").add(Stage("pay", "transfer")).add(Stage("tell", "echo")))
+    timed.advance(15)
+    run.cancel()
+    assert (balances(timed), run.view().status) == ([70, 130], "CANCELLED")
+
+
+def test_a_workflows_failed_call_is_rerun_only_through_that_workflow(timed):
+    outages = ["the bank is down"]
+
+    @timed.handler
+    def audit():
+        if outages:
+            raise Failure(outages.pop())
+
+    @timed.app.entity
+    class Account(BaseModel):
+        balance: int = 100
+
+        async def withdraw(self) -> None:
+            await audit()
+            self.balance -= 30
+
+    @timed.app.workflow
+    async def pay():
+        await workflow.entity(Account, "ada").call(Account.withdraw)
+
+    run = timed.start(pay)
+    [call] = timed.client.runs(key="ada")
+    with pytest.raises(Conflict, match=f"run {run.id} made.*rerun that one"):
+        timed.client.get_run(call.id).rerun()
+    run.rerun()
+    assert balances(timed, ["ada"]) == [70]

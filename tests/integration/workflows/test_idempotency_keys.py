@@ -83,6 +83,32 @@ def test_a_child_that_a_rerun_asks_for_again_begins_at_its_latest_continuation(
     replay(timed.app, run.history())
 
 
+@pytest.mark.parametrize("force", [False, True])
+def test_starting_afresh_repeats_what_a_retry_had_kept_and_not_yet_asked_for_again(timed, work, force):
+    @timed.app.workflow
+    async def ticker(left: int):
+        await work(f"tick {left}")
+        if left:
+            workflow.continue_as_new(left - 1)
+
+    @timed.app.workflow(retry=Retry(1, interval=100, jitter=False))
+    async def main():
+        flaky = asyncio.create_task(work("flaky"))
+        await asyncio.sleep(1)
+        await ticker(1)
+        await flaky
+
+    work.broken_once.add("flaky")
+    run = timed.start(main)
+    timed.advance(5)
+    run.pause()
+    timed.advance(200)
+    run.rerun("main", force=force)
+    run.resume()
+    assert run.wait(10).status == "COMPLETED"
+    assert [each for each in work.effects() if each != "flaky"] == ["tick 1", "tick 0"] * 2
+
+
 @pytest.mark.parametrize("in_children", [False, True])
 def test_a_restore_gives_each_step_the_same_key_in_whatever_order_things_happen(tmp_path, in_children):
     app, keys = App(), []

@@ -81,3 +81,9 @@ def test_a_clean_up_child_that_is_stopping_for_a_rerun_still_finishes_after_a_ca
     batch = Batch()
     batch.play(308530)
     assert batch.tally["seeds"] == 1
+
+
+def test_an_outcome_does_not_overtake_the_signals_of_waits_that_a_rerun_brings_back():
+    batch = Batch()
+    batch.play(515734)
+    assert batch.tally["seeds"] == 1

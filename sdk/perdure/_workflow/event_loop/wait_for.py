@@ -5,6 +5,7 @@ order of the steps and their idempotency keys, so a history would not replay onc
 """
 
 import asyncio
+import inspect
 import sys
 from collections.abc import Awaitable
 from types import FunctionType
@@ -12,7 +13,10 @@ from typing import Any
 
 from perdure._workflow.event_loop.futures import NumberingLoop
 
-_asyncio_wait_for = FunctionType(asyncio.wait_for.__code__, vars(asyncio.tasks))
+# A tracer may have replaced the name in the package with a wrapper.
+_function = inspect.unwrap(asyncio.tasks.wait_for)
+_is_unchanged = _function.__code__.co_filename == asyncio.sleep.__code__.co_filename
+_asyncio_wait_for = FunctionType(_function.__code__, vars(asyncio.tasks)) if _is_unchanged else _function
 
 
 async def _wait_in_this_task(awaitable: Awaitable[Any], seconds: float | None) -> Any:
@@ -36,6 +40,5 @@ async def wait_for(fut: Awaitable[Any], timeout: float | None, *, _choose: Any =
 
 def install() -> None:
     """Replace the function's code and not its name, since a module may already have imported the function."""
-    if sys.version_info < (3, 12):
-        asyncio.wait_for.__kwdefaults__ = wait_for.__kwdefaults__
-        asyncio.wait_for.__code__ = wait_for.__code__
+    if sys.version_info < (3, 12) and _is_unchanged:
+        _function.__kwdefaults__, _function.__code__ = wait_for.__kwdefaults__, wait_for.__code__

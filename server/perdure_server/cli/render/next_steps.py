@@ -49,6 +49,8 @@ def next_steps(outline: Outline, commands: Commands) -> list[Suggestion]:
 def _suggestions(action: wire.SuggestedAction, outline: Outline, commands: Commands) -> Iterator[Suggestion]:
     """Yield the commands that carry out an action. An unknown action, from a newer server, yields nothing."""
     on_run, on_server, stage = commands.on_run, commands.on_server, action.stage
+    # With this guard, a command that repeats finished work does so only once, however often it is pasted.
+    once = f"--seen-version {outline.run.version}"
     match action.kind:
         case wire.ACTION_KIND_RESUME:
             yield Suggestion(on_run("resume"), "lift the pause")
@@ -60,17 +62,20 @@ def _suggestions(action: wire.SuggestedAction, outline: Outline, commands: Comma
             yield Suggestion(on_run("rerun"), "try what failed again (--dry-run previews)")
         case wire.ACTION_KIND_FORCE_RERUN:
             yield Suggestion(
-                on_run("rerun", flags="--force"), "or go on from the failure, if nothing was undone"
+                on_run("rerun", flags=f"--force {once}"),
+                "or go on from the failure, only if its clean-up undid nothing",
             )
         case wire.ACTION_KIND_RETRY_NOW:
             yield Suggestion(on_run("rerun", stage), "try it again now")
         case wire.ACTION_KIND_RESTART_WORKFLOW if _is_stalled(stage, outline):
             yield Suggestion(
-                on_run("rerun", stage),
+                on_run("rerun", stage, flags=once),
                 "or start it afresh: its finished steps run again, with no compensation",
             )
         case wire.ACTION_KIND_RESTART_WORKFLOW:
-            yield Suggestion(on_run("rerun", stage), "start it afresh: its finished steps run again")
+            yield Suggestion(
+                on_run("rerun", stage, flags=once), "start it afresh: its finished steps run again"
+            )
         case wire.ACTION_KIND_SKIP:
             yield Suggestion(on_run("skip", stage), "or go on without it")
         case wire.ACTION_KIND_APPROVE | wire.ACTION_KIND_REJECT:

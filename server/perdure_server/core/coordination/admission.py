@@ -113,7 +113,10 @@ def review(queue: AdmissionQueue, store: CoordinationStore, ctx: DecisionContext
 
 def begin(run: Run, store: CoordinationStore, ctx: DecisionContext) -> None:
     """Let the run's stages begin, if it is the run's turn."""
-    if not may_begin(run, ctx):
+    if run.admission is None or not may_begin(run, ctx):
+        return
+    if _release_excess(run, run.admission, store, ctx):
+        ctx.follow_up(run)
         return
     debounce.close(run, store, ctx)
     error = run.entity_call and entity_state.begin(run, run.entity_call, store, ctx)
@@ -148,10 +151,7 @@ def apply_policy_change(run: Run, store: CoordinationStore, ctx: DecisionContext
         run.admission, run.is_waiting = Admission(), _is_still_delayed(run, ctx)
     ctx.follow_up(run)
     if run.is_waiting:
-        # The run may have taken a slot before the limit was lowered, or before the runs under way were counted.
-        for queue in [store.queue(run.app, name) for name in run.admission.slots if limiter_of(name)]:
-            if queue.held > _slot_count(queue, ctx):
-                _release(run, run.admission, queue, store, ctx)
+        _release_excess(run, run.admission, store, ctx)
     update(run, run.admission, store, ctx)
     if run.queue is not None:
         # The queue may have more slots than before. The engine reviews every queue that a transaction has read.
@@ -209,6 +209,18 @@ def _release(
         # A start replaced the run just as it completed, so that start replaces the successor too.
         if queue.holder_ticket <= queue.cancelled_to:
             _mark_replaced(successor, ctx)
+
+
+def _release_excess(run: Run, admission: Admission, store: CoordinationStore, ctx: DecisionContext) -> bool:
+    """Give up a waiting run's slots in limits that are exceeded, and return whether it had any.
+
+    The run may have taken such a slot before the limit was lowered, or before the runs under way were counted.
+    """
+    queues = [store.queue(run.app, name) for name in admission.slots if limiter_of(name)]
+    exceeded = [queue for queue in queues if queue.held > _slot_count(queue, ctx)]
+    for queue in exceeded:
+        _release(run, admission, queue, store, ctx)
+    return bool(exceeded)
 
 
 def _stop_waiting(run: Run, following: list[str], store: CoordinationStore, ctx: DecisionContext) -> None:

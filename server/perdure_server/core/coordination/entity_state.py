@@ -112,10 +112,14 @@ def finish(run: Run, call: EntityCall, ctx: DecisionContext) -> None:
 
 
 def check_rerun(run: Run, call: EntityCall, entity: Entity | None, queue: AdmissionQueue, now: float) -> None:
-    """Raise `Conflict` if an ended call can't run again, because the state may no longer be what it began with."""
+    """Raise `Conflict` if an ended call can't run again, as when the state may no longer be what it began with."""
     if run.status is RunStatus.COMPLETED:
         raise Conflict(
             f"run {run.id} is a call that has completed, and has changed its entity; make a new call"
+        )
+    if call.caller:
+        raise Conflict(
+            f"run {run.id} is a call that run {call.caller} made, and that run would make it again; rerun that one"
         )
     if call.has_begun:
         later = queue.holder or (entity and entity.last_call != run.id and entity.last_call)

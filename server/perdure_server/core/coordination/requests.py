@@ -63,8 +63,7 @@ def _withdraw(run: Run, stage: Stage, store: CoordinationStore, ctx: DecisionCon
 
     # The code may have shielded the step since, or a rerun may have ended the request to stop.
     is_unwanted = owner.stop_reason is not None and not stage.step.is_protected
-    is_own = not stage.definition().run_request.call_entity.id
-    if is_unwanted and is_own and target is not None and _has_yet_to_begin(target):
+    if is_unwanted and target is not None and _may_withdraw(run, target):
         control.cancel(target, ctx)
         kind.reset(run, stage, ctx)
         # If a rerun sends the call again, it needs another id, or it would get the cancelled run.
@@ -72,8 +71,9 @@ def _withdraw(run: Run, stage: Stage, store: CoordinationStore, ctx: DecisionCon
         progress.advance(run, cancelling.cancel(run, [stage], ctx), ctx)
 
 
-def _has_yet_to_begin(call: Run) -> bool:
-    return not call.status.is_terminal and not call.stages[0].attempt_count
+def _may_withdraw(caller: Run, call: Run) -> bool:
+    is_own = call.entity_call is not None and call.entity_call.caller == caller.id
+    return is_own and not call.status.is_terminal and not call.stages[0].attempt_count
 
 
 def _is_due(stage: Stage | None) -> bool:
@@ -141,8 +141,10 @@ class _Sender:
         watches.await_outcome(self._run, self._stage, target, 0, self._store, self._ctx)
 
     def _call_entity(self, call: wire.EntityCall) -> None:
-        call.id = call.id or self._default_id()
+        caller, call.id = "" if call.id else self._run.id, call.id or self._default_id()
         start, store = self._as_start(call), self._store
+        assert start.entity_call is not None
+        start.entity_call.caller = caller
         queue = store.queue(start.app, start.queue_name or "")
         earlier = store.earlier_start(start.app, start.idempotency_key)
         if earlier is not None:

@@ -205,7 +205,7 @@ def _end_run(run: Run, ctx: DecisionContext) -> None:
 
     # Rerunning a failed compensation reopens a cancelled run as RUNNING, but the run must still end CANCELLED.
     was_cancelled = any(stage.status is StageStatus.CANCELLED for stage in run.at(run.top_level))
-    if run.status is RunStatus.CANCELLING or was_cancelled:
+    if was_cancelled or (run.status is RunStatus.CANCELLING and not _is_cancel_too_late(run)):
         run.status = RunStatus.CANCELLED
     else:
         run.status = RunStatus.COMPLETED if run.failed_position is None else RunStatus.FAILED
@@ -214,6 +214,14 @@ def _end_run(run: Run, ctx: DecisionContext) -> None:
     run.ended_at = ctx.now
     ctx.touch(run)
     ending.apply(run, ctx)
+
+
+def _is_cancel_too_late(run: Run) -> bool:
+    """Return whether the cancel has stopped nothing, because the run's workflows returned before they could be told."""
+    stages = [stage for stage in run.stages.values() if not stage.in_workflow]
+    return any(stage.outlasts_stop for stage in stages) and all(
+        stage.status is StageStatus.COMPLETED and stage.stop_reason is None for stage in stages
+    )
 
 
 def _begin_if_unblocked(run: Run, stage: Stage, ctx: DecisionContext) -> None:

@@ -46,6 +46,8 @@ class EntityCall:
     deletes: bool = False
     # See `EntityCall.method_exists` in the contract.
     method_exists: bool = False
+    # The run whose step made the call, unless the call has an id of the code's choosing, which others may share.
+    caller: str = ""
 
     # The call has taken its copy of the state, which is its STATE payload. The size is 0 if the entity had no state.
     has_begun: bool = False

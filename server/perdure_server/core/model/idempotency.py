@@ -100,6 +100,17 @@ class Keys:
         """Return whether a new step of this workflow might take over a key, or find its own key taken."""
         return workflow.key in self._hidden
 
+    def replaceable_below(self, workflow: Stage) -> Iterator[Stage]:
+        """Yield the workflow's removed steps, and their descendants, that no new stage has replaced yet."""
+        unvisited, seen = [workflow.key], {workflow.key}
+        while unvisited:
+            for stage in self._hidden.get(unvisited.pop(), ()):
+                if self._replaceable.get(stage.key) is stage:
+                    yield stage
+                if stage.key not in seen:
+                    seen.add(stage.key)
+                    unvisited.append(stage.key)
+
     def forget_continuation(self, workflow: Stage, continuation: int) -> Iterator[Stage]:
         """Forget and yield the removed steps, and their descendants, of this continuation and earlier ones.
 

@@ -9,7 +9,7 @@ from perdure.v1 import pipeline_pb2
 from perdure.v1.workflow_pb2 import STEP_KIND_SLEEP
 from perdure_server.core.model.kind import Kind
 from perdure_server.core.model.lease import Lease
-from perdure_server.core.model.workflow import Step, Workflow
+from perdure_server.core.model.workflow import CancelState, Step, Workflow
 
 # About how many bytes of memory a stage takes, and how many more for a history and for each dependency.
 STAGE_BYTES, _WORKFLOW_BYTES, _EDGE_BYTES = 1024, 512, 48
@@ -173,10 +173,17 @@ class Stage:
         return self.fingerprint is not None or self.step is not None
 
     @property
+    def outlasts_stop(self) -> bool:
+        """Whether a request to stop must not hide the stage's outcome, because it could not prevent its effects."""
+        if self.workflow is not None:
+            return self.workflow.cancel_state is CancelState.TOO_LATE
+        return self.kind.outlasts_stop
+
+    @property
     def is_ended_by_stop(self) -> bool:
         """Whether stopping the workflow cancels this step at once. A sleep stays, until the code cancels it itself."""
         assert self.step is not None
-        return not (self.step.kind == STEP_KIND_SLEEP or self.step.is_protected or self.kind.outlasts_stop)
+        return not (self.step.kind == STEP_KIND_SLEEP or self.step.is_protected or self.outlasts_stop)
 
     @property
     def may_have_local_step(self) -> bool:

@@ -26,6 +26,8 @@ class CancelState(StrEnum):
     REQUESTED = "REQUESTED"
     # The cancel entry is in the history, at `Workflow.cancel_entry`.
     WRITTEN = "WRITTEN"
+    # The code returned on the outcome of a step that the request had to wait for, so the workflow has completed.
+    TOO_LATE = "TOO_LATE"
 
 
 class EntryState(StrEnum):

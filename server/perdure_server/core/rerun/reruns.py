@@ -51,6 +51,9 @@ def rerun(run: Run, stage_name: str, ctx: DecisionContext, *, force: bool) -> No
         # Forget the signal that the named wait had taken, so that the reset does not make it unread again. The wait
         # then needs a new signal.
         kind.taken = None
+    if stage_name:
+        named = resetting.downstream(run, [run.stage_named(stage_name)])
+        resetting.drop_preserved(run, sorted(named, key=lambda stage: stage.position), ctx)
     resetting.reset(run, downstream, ctx)
     rewinding.apply(plan, ctx)
     _restart_stopped(run, ctx)

@@ -92,9 +92,27 @@ def remove(
             if keeps_outcome:
                 member.output_size, member.approval, member.earlier_decisions = outcome
                 member.first_chunk = first_chunk
-        elif isinstance(member.kind, WorkflowKind) and member.kind.continuations:
-            member.restarted_from = [*member.restarted_from, member.kind.continuations]
-            member.kind.continuations = 0
+        else:
+            _forget_continuations(member)
+
+
+def drop_preserved(run: Run, stages: Iterable[Stage], ctx: DecisionContext) -> None:
+    """Undo `preserved` for the removed steps of these stages that are not replaced yet, so that they run again."""
+    for member in {member: None for stage in stages for member in run.keys.replaceable_below(stage)}:
+        is_continued = isinstance(member.kind, WorkflowKind) and member.kind.continuations
+        if member.output_size or member.error or is_continued:
+            member.completions += member.output_size > 0
+            member.output_size, member.error, member.approval = 0, None, None
+            streams.withdraw_all(run, member, ctx)
+            _forget_continuations(member)
+            ctx.touch(run, member)
+
+
+def _forget_continuations(removed: Stage) -> None:
+    """Make the child workflow that replaces this stage begin with its first input, and give its steps new keys."""
+    if isinstance(removed.kind, WorkflowKind) and removed.kind.continuations:
+        removed.restarted_from = [*removed.restarted_from, removed.kind.continuations]
+        removed.kind.continuations = 0
 
 
 def reset(run: Run, to_reset: Iterable[Stage], ctx: DecisionContext) -> None:

@@ -327,7 +327,7 @@ def apply(plan: Plan, ctx: DecisionContext) -> None:
     for stage, entry in plan.rewinds.items():
         # A workflow that is downstream of a reset stage has been reset too, and has no history left to rewind.
         if stage.workflow is not None:
-            _hold_outcomes_after(run, stage, signal_entries[stage])
+            _hold_outcomes_after(run, stage, min(signal_entries[stage], _last_in_order(run, stage, entry)))
             _renumber(run, stage, stage.workflow, entry, stage in plan.still_cancelled)
             compensations.rebuild_unstopped(run, stage, stage.workflow)
             transitions.supersede(run, stage, AttemptOutcome.RESET, ctx)
@@ -351,6 +351,19 @@ def _first_removed_signal(run: Run, owner: Stage, first_forgotten: int) -> float
         step.entry
         for child, step in run.steps_of(owner)
         if step.asked_at >= first_forgotten and step.entry and isinstance(child.kind, SignalWaitKind)
+    )
+    return min(entries, default=inf)
+
+
+def _last_in_order(run: Run, owner: Stage, first_forgotten: int) -> float:
+    """Return the entry before the first later outcome that arrived after a signal which is unread, or infinity.
+
+    The code may have cancelled its wait for that signal on an entry that it is about to forget.
+    """
+    entries = (
+        step.entry - 1
+        for child, step in run.steps_of(owner)
+        if not child.removed and step.entry > first_forgotten and run.unread.has_before(step.arrival)
     )
     return min(entries, default=inf)
 

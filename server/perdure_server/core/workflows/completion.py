@@ -12,7 +12,7 @@ from perdure_server.core.decision import DecisionContext
 from perdure_server.core.graph import cancelling, progress, transitions
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage, StopReason
-from perdure_server.core.model.workflow import Restart, Workflow
+from perdure_server.core.model.workflow import CancelState, Restart, Workflow
 from perdure_server.core.payloads import Payload
 from perdure_server.core.rerun import resetting, rewinding
 from perdure_server.core.workflows import continue_as_new, history
@@ -34,6 +34,8 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], ctx: Dec
     last = history.step_of(run, stage, workflow.consumed)
     if stage.step and last and last.step and turn.HasField("output_json"):
         stage.step.arrival = last.step.arrival
+    if turn.HasField("output_json") and _is_stop_too_late(run, stage, workflow):
+        workflow.cancel_state, stage.stop_reason, stage.stop_error = CancelState.TOO_LATE, None, None
 
     # If the code continues as new before it has seen its cancel entry, the restarted code is cancelled instead.
     if turn.HasField("failure"):
@@ -65,6 +67,20 @@ def end(run: Run, stage: Stage, turn: TurnResult, changed: list[Stage], ctx: Dec
         else:
             workflow.next_input_size = hints.size_with(next_input)
             ctx.store_for_stage(run, stage, Payload.NEXT_INPUT, next_input or "null")
+
+
+def _is_stop_too_late(run: Run, stage: Stage, workflow: Workflow) -> bool:
+    """Return whether code that has returned was never cancelled, because it had to get an entity's answer first.
+
+    All its work is then done, so it would be wrong to report it as cancelled or timed out.
+    """
+    if workflow.cancel_state is not CancelState.REQUESTED:
+        return False
+    return stage.stop_reason in (StopReason.CANCEL, StopReason.FAIL) and any(
+        child.outlasts_stop
+        and (step.entry == workflow.consumed or step.entry_at >= workflow.asked_to_stop_at)
+        for child, step in run.steps_of(stage)
+    )
 
 
 def run_again(run: Run, stage: Stage, ctx: DecisionContext) -> None:

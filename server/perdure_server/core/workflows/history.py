@@ -56,10 +56,10 @@ def queue_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
         return
 
     # Two kinds of outcome are omitted. One is that of a cancelled wait. The other is that of a handler's step which
-    # ends while the workflow is being cancelled, unless it is a clean-up or shielded step. The code would begin to
+    # ends while the workflow is being cancelled, unless a stop spares it. The code would begin to
     # compensate for that step, and then be cancelled in the middle of doing so.
     if stage.kind.runs_handler:
-        is_omitted = owner.workflow.cancel_state is CancelState.REQUESTED and not step.is_protected
+        is_omitted = owner.workflow.cancel_state is CancelState.REQUESTED and stage.is_ended_by_stop
         # If the cancel entry has ended the code's wait for the step, a rerun of the step gives it nothing to read.
         is_omitted |= step.asked_at < owner.workflow.cancel_entry and not step.is_protected
     else:
@@ -115,14 +115,13 @@ def review(run: Run, stage: Stage, ctx: DecisionContext) -> None:
 def retract(run: Run, stage: Stage, number: int, ctx: DecisionContext) -> bool:
     """Remove an entry that no accepted turn has seen, and return whether it was removed.
 
-    The entry of a clean-up step or a shielded step is never removed. Nor is that of an entity's call, unless the caller
-    is itself an entity's method, which must be told of its cancellation because it loses its changes to the state.
+    The entry of a clean-up step, a shielded step or a step that outlasts a stop is never removed.
     """
     workflow, child = stage.workflow, step_of(run, stage, number)
     assert workflow is not None and workflow.entries is not None
     if child is None or child.step is None or child.step.is_protected or number <= workflow.consumed:
         return False
-    if child.kind.outlasts_stop and not (run.entity_call is not None and stage.position == 0):
+    if child.outlasts_stop:
         return False
 
     # Later outcomes are removed too, so that they don't overtake this one. Only the steps that a stop does not end

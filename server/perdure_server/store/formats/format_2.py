@@ -47,6 +47,7 @@ ENTITY_CALL = (
     "new_state_size",
     "new_idle_ttl",
     "method_exists",
+    "caller",
 )
 STAGE = (
     "created_at", "input_size", "waits_for", "in_sequence", "run_if_failed", "continue_on_failure",

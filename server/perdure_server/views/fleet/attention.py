@@ -143,17 +143,12 @@ def _first_queued_run(reader: ViewReader, route: str) -> str:
 def _is_past_call(reader: ViewReader) -> sa.ColumnElement[bool]:
     """Return the condition that a failed call of an entity can no longer be rerun.
 
-    The entity's row usually settles that. It does not if the entity has expired, or if its calls began out of order.
-    The newest of those calls are checked one by one, and the rest are taken to need a person.
+    The entity's row settles that for a call that a later one has overtaken.
+    The newest of the other calls are checked one by one, and the rest are taken to need a person.
     """
     is_overtaken = sa.exists().where(*_OF_ITS_ENTITY, _entity.last_call > _run.id)
-    is_latest = sa.exists().where(
-        *_OF_ITS_ENTITY,
-        _entity.last_call == _run.id,
-        _entity.expires_at.is_(None) | (_entity.expires_at > reader.now),
-    )
     unsettled = sa.select(_run.id).where(
-        _run.app == reader.app, _run.failed_code.is_not(None), _IS_CALL, ~is_overtaken, ~is_latest
+        _run.app == reader.app, _run.failed_code.is_not(None), _IS_CALL, ~is_overtaken
     )
     ids = reader.connection.scalars(unsettled.order_by(_run.ended_at.desc()).limit(_MOST_CALLS_CHECKED)).all()
     return is_overtaken | _run.id.in_([run.id for run in reader.runs(ids) if rerun_refusal(reader, run)])

@@ -35,15 +35,15 @@ _BY_RUN_STATUS = {
 
 
 def for_run(
-    reader: ViewReader, run: Run, unserved: Sequence[Route], *, needs_restart: bool
+    reader: ViewReader, run: Run, unserved: Sequence[Route], *, can_go_on: bool
 ) -> Iterator[SuggestedAction]:
     """Yield the actions that concern the whole run, and not one of its stages.
 
-    `needs_restart` says that `cancelled_workflow` found a stage, whose own action replaces a plain rerun.
+    `can_go_on` says that a plain rerun would find a stage to run, and no stage of `cancelled_workflow`.
     """
     if run.status in _BY_RUN_STATUS:
         yield SuggestedAction(kind=_BY_RUN_STATUS[run.status])
-    elif run.status is RunStatus.CANCELLED and not needs_restart and not rerun_refusal(reader, run):
+    elif run.status is RunStatus.CANCELLED and can_go_on and not rerun_refusal(reader, run):
         yield SuggestedAction(kind=wire.ACTION_KIND_RERUN_CANCELLED)
     yield from _start_worker(reader, unserved)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from perdure._shared.enums import RunStatus, StageStatus
-from perdure.v1.outline_service_pb2 import SuggestedAction
+from perdure.v1.outline_service_pb2 import ACTION_KIND_FORCE_CANCEL, SuggestedAction
 from perdure_server.core.model.route import Route, parse
 from perdure_server.core.model.run import Run
 from perdure_server.store import tables
@@ -38,7 +38,9 @@ class Blockers(NamedTuple):
 
     @property
     def all_actions(self) -> list[SuggestedAction]:
-        return [*self.run_actions, *(action for stage in self.stages for action in stage.actions)]
+        """A forced cancel comes last, since any other action still lets the run compensate."""
+        found = [*self.run_actions, *(action for stage in self.stages for action in stage.actions)]
+        return sorted(found, key=lambda action: action.kind == ACTION_KIND_FORCE_CANCEL)
 
 
 def find(reader: ViewReader, run: Run, counts: Counts) -> Blockers:
@@ -56,9 +58,10 @@ def find(reader: ViewReader, run: Run, counts: Counts) -> Blockers:
         for batch in stage_rows.at_positions(reader, run, conditions)
         for stage in batch
     }
+    has_unfinished = StageStatus.CANCELLED in counts or StageStatus.FAILED in counts
     unserved = _unserved_routes(reader, run, counts)
     return Blockers(
-        list(actions.for_run(reader, run, unserved, needs_restart=cancelled is not None)),
+        list(actions.for_run(reader, run, unserved, can_go_on=cancelled is None and has_unfinished)),
         [Blocker(position, actions_at[position]) for position in conditions],
         unserved,
     )
