@@ -93,6 +93,10 @@ class Operator:
         else:
             self._ask(commands.Reject, wire.RejectStageRequest(stage=stage.name, reason="no"))
 
+    def note_status(self, status):
+        """A cancelled run can end on a timer just before a rerun reopens it, so `check_end` never sees that end."""
+        self._has_cancelled &= status != "CANCELLED"
+
     def check_end(self, run):
         require(not self._has_cancelled or run.status == "CANCELLED", "a cancelled run ends as", run.status)
         self._has_cancelled = False

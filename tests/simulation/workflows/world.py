@@ -152,6 +152,7 @@ class World:
             if run.name == "generated":
                 # An ended run is loaded without its stages.
                 self.run = run if run.stages else self.run
+                self.operator.note_status(run.status)
                 for stage in txn.ctx.changes.new_stages:
                     if stage.step is not None:
                         key = _key_before(run, stage, txn.ctx.changes)
