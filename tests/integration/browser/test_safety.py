@@ -1,6 +1,6 @@
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from urllib.parse import urldefrag
+from urllib.parse import urldefrag, urlencode
 
 import pytest
 from playwright.sync_api import expect
@@ -128,7 +128,8 @@ def test_markup_stays_text_and_secrets_stay_masked_on_every_page_at_phone_width(
 
     page = open_page(viewport={"width": 360, "height": 700})
     root = site.server.url
-    seen, unseen = set(), {f"{root}/", f"{root}/waiting", f"{root}/?q={MARKUP[:30]}&name={MARKUP}"}
+    search = urlencode({"q": MARKUP[:30], "name": MARKUP})
+    seen, unseen = set(), {f"{root}/", f"{root}/waiting", f"{root}/?{search}"}
     with_markup = 0
     while unseen:
         seen.add(url := unseen.pop())

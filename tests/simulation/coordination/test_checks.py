@@ -1,7 +1,6 @@
 """Each check of keys, entities and requests notices when the engine's rule behind it is broken."""
 
 import re
-from dataclasses import replace
 
 import pytest
 
@@ -33,7 +32,7 @@ def always_free(original, queue, ctx):
 
 
 def one_slot_too_many(original, queue, ctx):
-    return original(replace(queue, held=queue.held - 1) if queue.name.startswith("policy") else queue, ctx)
+    return original(queue, ctx) + queue.name.startswith("policy")
 
 
 def second_first(original, store, queue, after_ticket=0):
@@ -111,7 +110,7 @@ BREAKAGES = [
     ("keys", starts, "deciding_run", nothing, "passed over its key's open run"),
     ("keys", starts, "_create", replace_nothing, "a replaced run is not being cancelled"),
     ("keys", FollowUps, "note_left", never_due, "a follow-up is overdue"),
-    ("open_runs", admission, "_has_free_slot", one_slot_too_many, "open_runs limit is exceeded"),
+    ("open_runs", admission, "_slot_count", one_slot_too_many, "open_runs limit is exceeded"),
     ("start_signals", successors, "_to_pass_on", nothing, "got no successor"),
     ("start_signals", successors, "_move", move_nowhere, "a message was lost"),
     ("debounce", debounce, "_append", append_twice, "a window's input is not that of its starts"),
