@@ -310,3 +310,39 @@ def test_a_step_whose_failure_another_task_has_cleaned_up_after_does_not_run_aga
     work.broken.clear()
     run.rerun()
     assert (run.result(10), work.calls) == ("first", ["first", "acquire", "release", "first"])
+
+
+def test_a_step_is_not_rerun_beside_the_compensation_that_undoes_it(timed, work):
+    @timed.app.workflow(timeout=10)
+    async def main():
+        try:
+            await asyncio.wait([asyncio.create_task(workflow.call("acquire"))])
+        finally:
+            await asyncio.sleep(60)
+            await work("release")
+
+    run = timed.start(main)
+    timed.advance(20)
+    with pytest.raises(Conflict, match="may be compensating for step 'acquire'"):
+        run.rerun("acquire")
+    assert (run.wait(10).status, work.calls) == ("FAILED", ["release"])
+
+
+def test_a_child_that_is_rerun_by_force_while_its_parent_compensates_gives_its_signal_back(timed):
+    @timed.app.workflow
+    async def relay():
+        return await workflow.wait_for_signal("event")
+
+    @timed.app.workflow(timeout=10)
+    async def main():
+        try:
+            await asyncio.wait([asyncio.create_task(relay())])
+        finally:
+            await asyncio.sleep(60)
+
+    run = timed.start(main)
+    timed.advance(20)
+    run.rerun("relay", force=True)
+    run.signal("event")
+    view = run.wait(10)
+    assert (view.stages["relay"].status, len(view.unread_signals)) == ("COMPLETED", 1)

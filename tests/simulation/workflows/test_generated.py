@@ -71,12 +71,6 @@ def test_an_outcome_that_was_delayed_on_one_server_enters_the_history_on_another
     assert batch.tally["seeds"] == 1
 
 
-def test_a_child_that_is_rerun_while_its_parent_compensates_gives_its_signal_back():
-    batch = Batch()
-    batch.play(308051)
-    assert batch.tally["seeds"] == 1
-
-
 def test_a_clean_up_child_that_is_stopping_for_a_rerun_still_finishes_after_a_cancel():
     batch = Batch()
     batch.play(308530)
