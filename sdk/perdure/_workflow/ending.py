@@ -22,6 +22,9 @@ from perdure._workflow.steps.open_steps import OpenSteps
 from perdure._workflow.steps.unawaited import CallSite, UnawaitedSteps
 from perdure._workflow.steps.unobserved_signals import UnobservedSignals
 
+# A task may catch every cancellation and wait again, so its waits are cancelled only this often.
+_MOST_WAIT_ROUNDS = 20
+
 
 class Ending:
     def __init__(
@@ -49,6 +52,7 @@ class Ending:
         # decided, the workflow waits for that sleep only if it ends by this deadline.
         self._sleeps_until = 0.0
         self._was_decided_uncancelled = False
+        self._wait_rounds = 0
 
     @property
     def is_by_cancellation(self) -> bool:
@@ -170,8 +174,13 @@ class Ending:
                 continue
             if any(self._open_steps.protected_scopes(self._sleeps_until)):
                 return False
-            if state.loop.is_deadlocked or not self._close_generators():
+            if state.loop.is_deadlocked or not (self._cancel_waits() or self._close_generators()):
                 return True
+
+    def _cancel_waits(self) -> bool:
+        """Cancel the waits that stopped tasks have begun in their clean-up, so that the rest of that clean-up runs."""
+        self._wait_rounds += 1
+        return self._wait_rounds <= _MOST_WAIT_ROUNDS and self._open_steps.cancel_external_waits()
 
     def _close_generators(self) -> bool:
         """Close unfinished async generators, whose `finally` blocks may still have to release something with a step.

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from random import Random
 from typing import Any
 
@@ -136,7 +136,7 @@ class WorkflowState:
     @property
     def values(self) -> Values:
         if self.values_in_use is None:
-            kind = WorkflowValues if self.rules > 1 else Values
+            kind = partial(WorkflowValues, on_write=self.loop.note_effect) if self.rules > 1 else Values
             self.values_in_use = kind(
                 self._snapshot or Task(), lambda secret: self.output.secrets.append(secret)
             )

@@ -25,8 +25,9 @@ _ENTRY_OVERHEAD = 4
 
 
 class WorkflowValues(Values):
-    def __init__(self, snapshot: Task, mask: Callable[[str], None]) -> None:
+    def __init__(self, snapshot: Task, mask: Callable[[str], None], on_write: Callable[[], None]) -> None:
         super().__init__(snapshot, mask)
+        self._on_write = on_write
         # By key: the checksums of the written values that a replay is to compare. Secrets have none.
         self.checksums: dict[str, int] = {}
         # The JSON of each value as it was when it was last checked.
@@ -49,6 +50,7 @@ class WorkflowValues(Values):
         validation.check_name(key, "values: a key")
         self._accept(key, value)
         super().__setitem__(key, value)
+        self._on_write()
         self._note_use(key, value)
 
     def __delitem__(self, key: str) -> None:

@@ -603,3 +603,21 @@ def test_what_the_server_would_refuse_raises_in_the_code(timed, work, mistake):
 
     timed.start(main).result(10)
     assert work.calls == ["release"]
+
+
+def test_a_task_that_waits_for_a_signal_as_it_is_stopped_still_runs_its_outer_clean_up(timed, work):
+    async def hold():
+        try:
+            try:
+                await asyncio.sleep(60)
+            finally:
+                await workflow.wait_for_signal("acknowledged")
+        finally:
+            await work("release")
+
+    @timed.app.workflow
+    async def main():
+        asyncio.create_task(hold())
+        await asyncio.sleep(1)
+
+    assert (timed.start(main).wait(10).status, work.calls) == ("COMPLETED", ["release"])

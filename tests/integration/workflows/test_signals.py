@@ -346,3 +346,19 @@ def test_a_signal_that_clean_up_has_acted_on_stays_read_when_the_result_is_disca
     timed.advance(60)
     run.cancel()
     assert (run.wait(10).status, work.calls, unread(run)) == ("CANCELLED", ["used"], [])
+
+
+def test_a_signal_is_used_once_its_task_has_written_a_value_though_no_code_reads_that_tasks_result(timed):
+    async def note():
+        workflow.values["seen"] = await workflow.wait_for_signal("event")
+        return "noted"
+
+    @timed.app.workflow
+    async def main():
+        asyncio.create_task(note())
+        await asyncio.sleep(10)
+
+    run = timed.start(main)
+    run.signal("event", 7)
+    view = run.wait(10)
+    assert (view.values, list(view.unread_signals)) == ({"seen": 7}, [])

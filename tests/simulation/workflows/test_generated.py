@@ -81,3 +81,9 @@ def test_an_outcome_does_not_overtake_the_signals_of_waits_that_a_rerun_brings_b
     batch = Batch()
     batch.play(515734)
     assert batch.tally["seeds"] == 1
+
+
+def test_a_cancel_does_not_overtake_the_delayed_outcome_of_a_shielded_wait():
+    batch = Batch()
+    batch.play(68579)
+    assert batch.tally["seeds"] == 1

@@ -107,7 +107,7 @@ class WorkflowTask(asyncio.Task[Any]):
     """
 
     # The number of a step whose output may contain a signal, and which the task may be returning as its own
-    # result. It is set when such a step ends, and cleared when the task makes another step or starts a task.
+    # result. It is set when such a step ends, and cleared by `WorkflowLoop.note_effect`.
     forwarded_step: int | None = None
     # Code has read the result, has seen that the task is done, or has a callback that will use the result.
     is_observed = False

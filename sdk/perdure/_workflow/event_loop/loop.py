@@ -130,6 +130,11 @@ class WorkflowLoop(NumberingLoop):
         task = self.current_task
         return self._root if task is None else task.scope
 
+    def note_effect(self) -> None:
+        """Record that the running task has acted, so that any signal which it has received counts as used."""
+        if (task := self.current_task) is not None:
+            task.forwarded_step = None
+
     def fire(self, timer: Timer) -> None:
         """Schedule a timer's callback, because its time has come."""
         timer.on_cancel = None

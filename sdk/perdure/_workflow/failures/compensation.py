@@ -65,8 +65,7 @@ class CompensationTracker:
         frame = None if self._state.main is None else sys._getframe(2)
         is_cleaning_up = handling is not None or finally_blocks.is_in_finally(frame)
         scope.note_cleanup(is_cleaning_up, handles_error=handling is not None)
-        if (task := loop.current_task) is not None:
-            task.forwarded_step = None
+        loop.note_effect()
 
         if has_effect:
             scope.last_action = self._action_count = self._action_count + 1

@@ -250,6 +250,9 @@ def _write_cancellation(run: Run, stage: Stage, workflow: Workflow, ctx: Decisio
 
     The workflow must be SUSPENDED. Its code has then seen every entry, so it has asked for all its clean-up steps.
     """
+    # An outcome that is still delayed came before the cancel, which would end the code's wait for it.
+    if workflow.held_outcomes:
+        return
     if workflow.stopping_steps is None:
         workflow.stopping_steps = list(stage.children)
     while workflow.stopping_steps:
