@@ -104,3 +104,26 @@ def stage_when(run, name, condition):
         )
 
     return wait_until(met, f"stage {name!r} to meet {condition}")
+
+
+def check_while_stalled(run, name, check, stall=lambda: None):
+    """Call `check`, which asserts what a stalled workflow looks like, during one stall of this stage.
+
+    A stall ends after a growing delay, when the workflow is offered to the workers again. A check that failed across
+    that moment is repeated in the next stall. If no worker would cause that stall, `stall` must.
+    """
+
+    def has_passed():
+        stall()
+        before = run.view()
+        if before.stages[name].status != "STALLED":
+            return False
+        try:
+            check()
+        except Exception:
+            if run.view().version == before.version:
+                raise
+            return False
+        return True
+
+    wait_until(has_passed, f"stage {name!r} to stay stalled during a check")

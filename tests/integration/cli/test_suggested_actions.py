@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from perdure import Context, Pipeline, Policy, Retry, Stage, workflow
 from perdure.v1.worker_service_pb2 import LeaseRequest
 from perdure_server.cli.command_tree import cli
-from tests.support.cluster import stage_when
+from tests.support.cluster import check_while_stalled, stage_when
 from tests.support.web import get
 
 
@@ -127,16 +127,22 @@ def test_a_stage_whose_worker_is_gone_is_not_offered_a_rerun_in_the_same_queue(o
 
 def test_a_stalled_workflow(cluster, invoke, suggested, key):
     run = cluster.start(key)
-    cluster.raw.report(cluster.raw.lease(key, workflow=True), turn={"stalled": "changed"})
 
-    assert suggested(run) == ["replay MODULE:APP", f"rerun {key}"]
-    deploy, restart = invoke("show", run.id).stdout.splitlines()[-2:]
-    assert "# deploy code that fits" in deploy
-    assert restart.endswith("start it afresh: its finished steps run again, with no compensation")
+    def stall():
+        for task in cluster.raw.lease_all(key, workflow=True):
+            cluster.raw.report(task, turn={"stalled": "changed"})
 
-    page = get(cluster.server, f"/runs/{run.id}")
-    assert re.search("Deploy code that fits.*finished steps run again, with no compensation", page.text)
-    assert "afresh, with no compensation" in get(cluster.server, page.link(">Start it afresh")).text
+    def check():
+        assert suggested(run) == ["replay MODULE:APP", f"rerun {key}"]
+        deploy, restart = invoke("show", run.id).stdout.splitlines()[-2:]
+        assert "# deploy code that fits" in deploy
+        assert restart.endswith("start it afresh: its finished steps run again, with no compensation")
+
+        page = get(cluster.server, f"/runs/{run.id}")
+        assert re.search("Deploy code that fits.*finished steps run again, with no compensation", page.text)
+        assert "afresh, with no compensation" in get(cluster.server, page.link(">Start it afresh")).text
+
+    check_while_stalled(run, key, check, stall)
 
 
 def test_a_step_that_backs_off_and_a_cancel_that_waits_for_compensation(cluster, suggested):
@@ -196,6 +202,11 @@ def test_a_workflow_that_waits_for_a_newer_worker_is_not_offered_a_restart(clust
     cluster.raw.report(
         cluster.raw.lease(key, workflow=True, workflow_rules=2), turn={"consumed": 1, "more": True}
     )
-    assert cluster.raw.lease_all(key, workflow=True) == []
 
-    assert suggested(run) == ["worker MODULE:APP", "workers"]
+    def ask_as_an_older_worker():
+        assert cluster.raw.lease_all(key, workflow=True) == []
+
+    def check():
+        assert suggested(run) == ["worker MODULE:APP", "workers"]
+
+    check_while_stalled(run, key, check, ask_as_an_older_worker)

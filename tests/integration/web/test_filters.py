@@ -10,7 +10,7 @@ import pytest
 
 from lib.processes import wait_until
 from perdure import App, Failure, Pipeline, StageStatus, workflow
-from tests.support.cluster import on_sqlite, stage_when
+from tests.support.cluster import check_while_stalled, on_sqlite, stage_when
 from tests.support.web import get, post
 
 
@@ -81,12 +81,14 @@ def test_a_stalled_run_has_a_badge_a_filter_and_its_reason_on_the_front_page(clu
 
     cluster.serve(app)
     stalled, other = cluster.client.start(broken), start(cluster, name)
-    stage_when(stalled, name, StageStatus.STALLED)
 
+    def check():
+        page = get(cluster.server, "/", name=name, stalled="yes")
+        assert (page.run_ids, 'class="badge STALLED"' in page.html) == ([stalled.id], True)
+        assert "a typo" in get(cluster.server, "/").text.partition("Filter")[0]
+
+    check_while_stalled(stalled, name, check)
     assert get(cluster.server, "/", name=name).run_ids == [other.id, stalled.id]
-    page = get(cluster.server, "/", name=name, stalled="yes")
-    assert (page.run_ids, 'class="badge STALLED"' in page.html) == ([stalled.id], True)
-    assert "a typo" in get(cluster.server, "/").text.partition("Filter")[0]
 
 
 def test_a_stall_is_dated_from_its_first_turn_that_stalled(cluster, name):
@@ -101,10 +103,13 @@ def test_a_stall_is_dated_from_its_first_turn_that_stalled(cluster, name):
     stalled = stage_when(run, name, lambda stage: stage.status == "STALLED" and len(stage.attempts) > 2)
 
     assert stalled.waiting_since == stalled.attempts[1].ended_at
-    shown = re.search(
-        f'id="row-{run.id}-0".*?datetime="([^"]*)"', get(cluster.server, "/waiting?stalled").html, re.DOTALL
-    )
-    assert abs(datetime.fromisoformat(shown[1]) - stalled.waiting_since) < timedelta(seconds=1)
+
+    def check():
+        page = get(cluster.server, "/waiting?stalled").html
+        shown = re.search(f'id="row-{run.id}-0".*?datetime="([^"]*)"', page, re.DOTALL)
+        assert abs(datetime.fromisoformat(shown[1]) - stalled.waiting_since) < timedelta(seconds=1)
+
+    check_while_stalled(run, name, check)
 
 
 def test_a_group_whose_cause_is_masked_links_to_a_run_of_it(cluster, name):

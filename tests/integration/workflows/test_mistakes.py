@@ -19,7 +19,7 @@ from perdure._workflow.event_loop import as_completed
 from perdure.testing import replay
 from perdure.v1 import workflow_pb2 as wire
 from perdure.v1.worker_service_pb2 import Task
-from tests.support.cluster import stage_when
+from tests.support.cluster import check_while_stalled, stage_when
 from tests.support.timed import HOUR
 
 
@@ -406,8 +406,14 @@ def test_a_history_is_not_given_to_a_worker_that_would_misread_it(cluster):
         stage_when(run, "accept", "WAITING_FOR_SIGNAL")
 
     run.signal("accept")
-    assert cluster.raw.lease_all("main", workflow=True) == []
-    assert "upgrade every worker that serves 'main'" in stage_when(run, "main", "STALLED").waiting_on
+
+    def ask_as_an_older_worker():
+        assert cluster.raw.lease_all("main", workflow=True) == []
+
+    def check():
+        assert "upgrade every worker that serves 'main'" in run.view().stages["main"].waiting_on
+
+    check_while_stalled(run, "main", check, ask_as_an_older_worker)
     cluster.serve(serving(without_discount))
     assert run.result(30) == 100
 
