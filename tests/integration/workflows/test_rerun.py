@@ -346,3 +346,31 @@ def test_a_child_that_is_rerun_by_force_while_its_parent_compensates_gives_its_s
     run.signal("event")
     view = run.wait(10)
     assert (view.stages["relay"].status, len(view.unread_signals)) == ("COMPLETED", 1)
+
+
+def test_a_forced_rerun_under_a_workflow_that_is_being_skipped_does_not_keep_it_open(timed, work):
+    @timed.app.workflow
+    async def grandchild():
+        await workflow.wait_for_signal("never")
+
+    @timed.app.workflow
+    async def child():
+        try:
+            await grandchild()
+        finally:
+            await asyncio.sleep(60)
+            await work("release")
+
+    @timed.app.workflow
+    async def main():
+        await child()
+
+    run = timed.start(main)
+    timed.advance()
+    run.skip("main")
+    timed.advance(1)
+    assert statuses(run.view())["grandchild"] == "CANCELLED"
+
+    run.rerun("grandchild", force=True)
+    timed.advance(HOUR)
+    assert (statuses(run.view())["main"], work.calls) == ("SKIPPED", ["release"])

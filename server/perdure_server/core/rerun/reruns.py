@@ -12,6 +12,7 @@ from perdure_server.core.kinds.signal_wait import SignalWaitKind
 from perdure_server.core.kinds.workflow import WorkflowKind
 from perdure_server.core.model.run import Run
 from perdure_server.core.model.stage import Stage, StopReason
+from perdure_server.core.model.workflow import CancelState
 from perdure_server.core.rerun import resetting, rewinding
 from perdure_server.core.runs import starting
 
@@ -57,6 +58,9 @@ def rerun(run: Run, stage_name: str, ctx: DecisionContext, *, force: bool) -> No
     resetting.reset(run, downstream, ctx)
     rewinding.apply(plan, ctx)
     _restart_stopped(run, ctx)
+    if unwanted := [step for step in plan.reopened if _must_stop_with_its_workflow(run, step)]:
+        unwanted.sort(key=lambda step: step.position)
+        progress.advance(run, cancelling.cancel(run, unwanted, ctx), ctx)
 
 
 def finish_pending_rerun(run: Run, ctx: DecisionContext) -> None:
@@ -133,6 +137,16 @@ def _is_compensating(run: Run, stage: Stage) -> bool:
 
 def _awaits_rerun(stage: Stage) -> bool:
     return stage.stop_reason == StopReason.RERUN and not stage.status.is_terminal and not stage.removed
+
+
+def _must_stop_with_its_workflow(run: Run, step: Stage) -> bool:
+    """Return whether the step's workflow has been asked to stop, and cannot be cancelled until this step has stopped.
+
+    A rerun does not take that request back unless it rewinds the workflow. So a step that it reopens must stop again.
+    """
+    owner = None if step.removed else run.parent_of(step)
+    workflow = owner.workflow if owner else None
+    return workflow is not None and workflow.cancel_state is CancelState.REQUESTED and step.is_ended_by_stop
 
 
 def _restart_stopped(run: Run, ctx: DecisionContext) -> None:
