@@ -70,3 +70,11 @@ test("a call names its id after a timeout, can be aborted, and outlasts a restar
   await run.cancel();
   await refused;
 });
+
+test("keys that differ only in a lone surrogate do not name one run", async () => {
+  for (const options of [{ key: "a\ud800" }, { idempotencyKey: "a\udc00" }, { labels: { "\ud800": "a" } }]) {
+    await assert.rejects(server.client.start("unserved", null, options), /has a lone surrogate/);
+  }
+  const run = await server.client.start("unserved", null, { key: "a\ud83d\ude00" });
+  assert.equal((await run.view()).key, "a😀");
+});

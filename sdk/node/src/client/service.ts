@@ -16,6 +16,7 @@ import type { ConnectionSettings } from "../settings.js";
 
 /** The time limit of one try, so that a server that does not answer leaves time to try another. */
 const TRY_MS = 10_000;
+const LONE_SURROGATE = /\p{Surrogate}/u;
 
 const ERRORS: Partial<Record<status, typeof PerdureError>> = {
   [status.INVALID_ARGUMENT]: InvalidRequest,
@@ -113,6 +114,7 @@ export class Service {
 }
 
 function serialize<Request>(codec: MessageFns<Request>, request: Request): Uint8Array {
+  refuseLoneSurrogates(request, []);
   let bytes: Uint8Array;
   try {
     bytes = codec.encode(request).finish();
@@ -124,4 +126,17 @@ function serialize<Request>(codec: MessageFns<Request>, request: Request): Uint8
     throw new InvalidRequest(`The request is ${bytes.length} bytes, and the limit is ${MAX_REQUEST_BYTES}.`);
   }
   return bytes;
+}
+
+/** UTF-8 would replace each lone surrogate with the same character, so two different keys would name one run. */
+function refuseLoneSurrogates(value: unknown, path: string[]): void {
+  if (typeof value === "string" && LONE_SURROGATE.test(value)) {
+    throw new InvalidRequest(`${path.join(".")} has a lone surrogate, so it is not valid text.`);
+  }
+  if (typeof value !== "object" || value === null || ArrayBuffer.isView(value)) return;
+
+  for (const [name, member] of Object.entries(value)) {
+    refuseLoneSurrogates(name, path);
+    refuseLoneSurrogates(member, [...path, name]);
+  }
 }
