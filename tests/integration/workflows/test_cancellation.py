@@ -2,6 +2,7 @@ import asyncio
 import gc
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -276,3 +277,15 @@ def test_an_abandoned_async_generator_never_runs_in_another_workflow(timed):
         ["abandons"],
         ["collects", "sleep"],
     )
+
+
+def test_code_that_has_swallowed_its_timeout_does_not_continue_as_new(timed, work):
+    @timed.app.workflow(timeout=10)
+    async def main():
+        await work("begin")
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(60)
+        workflow.continue_as_new()
+
+    view = timed.start(main).wait(10)
+    assert (view.status, view.error.code, work.calls) == ("FAILED", "TIMEOUT", ["begin"])

@@ -169,6 +169,8 @@ class Interpreter:
         if self._continuation_count < self._root.options["times"]:
             self._is_continuing = True
             log_event("continues", "main" if asyncio.current_task() is self._main_task else "a task")
+            if asyncio.get_running_loop().workflow_instance.state.was_cancelled:
+                log_event("continues after its cancel")
             workflow.continue_as_new([self._parent, self._root.label, self._continuation_count + 1])
 
     # Branches.

@@ -313,9 +313,9 @@ class World:
             attempt.receipt.accepted = not result.local_step.keeps_lease
             event_log.events += events
             self.note("turn of", _name(attempt.task), *events, *_summary(result.turn))
-            # Another task's error won over `continue_as_new`, so no next continuation will release the resources
-            # that were handed on to it.
-            if result.turn.HasField("failure"):
+            # There is no next continuation if another task's error won over `continue_as_new`, or if the code had
+            # swallowed its cancellation. Nothing then releases the resources that the code has handed on.
+            if result.turn.HasField("failure") or event_log.details_of("continues after its cancel"):
                 for (resource,) in event_log.details_of("hands on"):
                     self.provider.exempt(resource)
 
