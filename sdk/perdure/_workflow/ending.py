@@ -23,7 +23,7 @@ from perdure._workflow.steps.unawaited import CallSite, UnawaitedSteps
 from perdure._workflow.steps.unobserved_signals import UnobservedSignals
 
 # A task may catch every cancellation and wait again, so its waits are cancelled only this often.
-_MOST_WAIT_ROUNDS = 20
+_MOST_WAIT_ROUNDS = 1000
 
 
 class Ending:
@@ -59,7 +59,7 @@ class Ending:
         return self._state.was_cancelled and isinstance(self.error, asyncio.CancelledError)
 
     @property
-    def was_cancelled_late(self) -> bool:
+    def was_decided_before_cancel(self) -> bool:
         """Whether the cancel entry came only after the outcome was decided."""
         return self._state.was_cancelled and self._was_decided_uncancelled
 
@@ -179,8 +179,20 @@ class Ending:
 
     def _cancel_waits(self) -> bool:
         """Cancel the waits that stopped tasks have begun in their clean-up, so that the rest of that clean-up runs."""
-        self._wait_rounds += 1
-        return self._wait_rounds <= _MOST_WAIT_ROUNDS and self._open_steps.cancel_external_waits()
+        waits = self._open_steps.external_waits()
+        self._wait_rounds += bool(waits)
+        if waits and self._wait_rounds == _MOST_WAIT_ROUNDS + 1:
+            self._state.log.warning(
+                "a task keeps waiting for signals or approvals after it was cancelled, so the workflow ends "
+                "without the rest of that task's clean-up"
+            )
+        if not waits or self._wait_rounds > _MOST_WAIT_ROUNDS:
+            return False
+
+        for each in waits:
+            each.cancel()
+        self._state.loop.run_until_idle()
+        return True
 
     def _close_generators(self) -> bool:
         """Close unfinished async generators, whose `finally` blocks may still have to release something with a step.

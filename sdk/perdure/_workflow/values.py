@@ -55,6 +55,7 @@ class WorkflowValues(Values):
 
     def __delitem__(self, key: str) -> None:
         super().__delitem__(key)
+        self._on_write()
         self._size -= self._size_of(key)
         self._size_of_hints -= self._hint_sizes.pop(key, 0)
         del self._checked[key]

@@ -1,6 +1,7 @@
 """Every accepted signal is read by code once, in order, or is listed as unread."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -362,3 +363,43 @@ def test_a_signal_is_used_once_its_task_has_written_a_value_though_no_code_reads
     run.signal("event", 7)
     view = run.wait(10)
     assert (view.values, list(view.unread_signals)) == ({"seen": 7}, [])
+
+
+def test_a_signal_is_used_once_its_task_has_deleted_a_value(timed):
+    async def forget():
+        del workflow.values[await workflow.wait_for_signal("forget")]
+        return "forgotten"
+
+    @timed.app.workflow
+    async def main():
+        workflow.values["draft"] = 1
+        asyncio.create_task(forget())
+        await asyncio.sleep(10)
+
+    run = timed.start(main)
+    run.signal("forget", "draft")
+    view = run.wait(10)
+    assert (view.values, list(view.unread_signals)) == ({}, [])
+
+
+@pytest.mark.parametrize(("waits", "released"), [(100, True), (10**9, False)])
+def test_a_task_that_waits_again_whenever_it_is_cancelled_cleans_up_or_is_reported(
+    timed, work, waits, released
+):
+    async def stubborn():
+        try:
+            for _ in range(waits):
+                with suppress(asyncio.CancelledError):
+                    await workflow.wait_for_signal("never")
+        finally:
+            await work("release")
+
+    @timed.app.workflow
+    async def main():
+        asyncio.create_task(stubborn())
+        await asyncio.sleep(10)
+
+    run = timed.start(main)
+    run.result(10)
+    was_reported = any("keeps waiting" in line.message for line in run.logs())
+    assert (work.calls, was_reported) == (["release"] * released, not released)

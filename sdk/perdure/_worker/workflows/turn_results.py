@@ -124,7 +124,7 @@ def _add_ending(instance: WorkflowInstance, turn: wire.TurnResult) -> None:
         turn.output_json, turn.output_hints = output
     elif continued := errors.continuation(error):
         turn.continue_input_json, turn.continue_input_hints = continued.input
-        turn.continued_before_cancel = instance.ending.was_cancelled_late
+        turn.continued_before_cancel = instance.ending.was_decided_before_cancel
     elif instance.ending.is_by_cancellation:
         turn.cancelled.SetInParent()
     else:
