@@ -119,7 +119,8 @@ def check_rerun(run: Run, call: EntityCall, entity: Entity | None, queue: Admiss
         )
     if call.caller:
         raise Conflict(
-            f"run {run.id} is a call that run {call.caller} made, and that run would make it again; rerun that one"
+            f"run {run.id} is a call that run {call.caller} made, and a rerun of that run would make it again; "
+            "rerun that one if it has failed, or else make a new call"
         )
     if call.has_begun:
         later = queue.holder or (entity and entity.last_call != run.id and entity.last_call)

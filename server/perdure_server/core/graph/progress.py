@@ -218,6 +218,8 @@ def _end_run(run: Run, ctx: DecisionContext) -> None:
 
 def _is_cancel_too_late(run: Run) -> bool:
     """Return whether the cancel has stopped nothing, because the run's workflows returned before they could be told."""
+    if any(stage.status is not StageStatus.COMPLETED for stage in run.at(run.top_level)):
+        return False
     stages = [stage for stage in run.stages.values() if not stage.in_workflow]
     return any(stage.outlasts_stop for stage in stages) and all(
         stage.status is StageStatus.COMPLETED and stage.stop_reason is None for stage in stages

@@ -144,6 +144,10 @@ class Workflow:
         """Whether the code has got the cancel entry, in a turn that was accepted."""
         return 0 < self.cancel_entry <= self.consumed
 
+    def has_cut_off(self, step: "Step") -> bool:
+        """Return whether the history has a cancel entry that ends the code's wait for this step, if it still waits."""
+        return step.asked_at < self.cancel_entry and not step.is_protected
+
     def request_cancel(self, now: float) -> None:
         self.cancel_state, self.cancel_entry, self.asked_to_stop_at = CancelState.REQUESTED, 0, now
 

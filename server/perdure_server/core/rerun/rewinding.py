@@ -93,7 +93,9 @@ class Plan:
                 self.reopened.add(child)
                 if entry := _first_entry_without(owner, workflow, child.step):
                     self._rewind(owner, entry)
-                elif _is_compensating_for(workflow, child.step) and not self.force:
+                elif (
+                    workflow.has_cut_off(child.step) and child.step.kind != STEP_KIND_SLEEP and not self.force
+                ):
                     raise Conflict(
                         f"workflow {owner.name!r} is being stopped, and may be compensating for step {child.name!r}; "
                         "try again when it has ended"
@@ -177,11 +179,6 @@ def _first_entry_without(owner: Stage, workflow: Workflow, step: Step) -> int | 
     if has_ended and not 0 < step.entry <= workflow.consumed:
         entries.append(workflow.cancel_entry or workflow.failed_at or workflow.consumed + 1)
     return min(filter(None, entries), default=None)
-
-
-def _is_compensating_for(workflow: Workflow, step: Step) -> bool:
-    """Return whether an open workflow's cancel entry has ended the code's wait for this step."""
-    return step.asked_at < workflow.cancel_entry and not step.is_protected and step.kind != STEP_KIND_SLEEP
 
 
 def _saw_cancel(stage: Stage) -> bool:

@@ -61,7 +61,7 @@ def queue_outcome(run: Run, stage: Stage, ctx: DecisionContext) -> None:
     if stage.kind.runs_handler:
         is_omitted = owner.workflow.cancel_state is CancelState.REQUESTED and stage.is_ended_by_stop
         # If the cancel entry has ended the code's wait for the step, a rerun of the step gives it nothing to read.
-        is_omitted |= step.asked_at < owner.workflow.cancel_entry and not step.is_protected
+        is_omitted |= owner.workflow.has_cut_off(step)
     else:
         is_omitted = stage.status is StageStatus.CANCELLED
     if is_omitted or owner.status.is_terminal or owner.workflow.restart:
