@@ -135,7 +135,7 @@ function refuseLoneSurrogates(value: unknown, path: string[]): void {
   }
   if (typeof value !== "object" || value === null || ArrayBuffer.isView(value)) return;
 
-  for (const [name, member] of Object.entries(value)) {
+  for (const [name, member] of value instanceof Map ? value : Object.entries(value)) {
     refuseLoneSurrogates(name, path);
     refuseLoneSurrogates(member, [...path, name]);
   }
