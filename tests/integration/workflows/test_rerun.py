@@ -374,3 +374,21 @@ def test_a_forced_rerun_under_a_workflow_that_is_being_skipped_does_not_keep_it_
     run.rerun("grandchild", force=True)
     timed.advance(HOUR)
     assert (statuses(run.view())["main"], work.calls) == ("SKIPPED", ["release"])
+
+
+def test_a_wait_that_a_stop_has_cancelled_is_not_rerun_while_its_workflow_cleans_up(timed):
+    @timed.app.workflow(timeout=10)
+    async def main():
+        listener = asyncio.create_task(workflow.wait_for_signal("go"))
+        try:
+            await asyncio.sleep(1)
+        finally:
+            await asyncio.sleep(60)
+        await listener
+
+    run = timed.start(main)
+    timed.advance(20)
+    run.signal("go")
+    with pytest.raises(Conflict, match="is being stopped"):
+        run.rerun("go")
+    assert len(run.wait(10).unread_signals) == 1

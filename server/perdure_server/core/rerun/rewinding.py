@@ -93,9 +93,7 @@ class Plan:
                 self.reopened.add(child)
                 if entry := _first_entry_without(owner, workflow, child.step):
                     self._rewind(owner, entry)
-                elif (
-                    workflow.has_cut_off(child.step) and child.step.kind != STEP_KIND_SLEEP and not self.force
-                ):
+                elif not self.force and _is_given_up_by_stop(workflow, child, is_named=child is stage):
                     raise Conflict(
                         f"workflow {owner.name!r} is being stopped, and may be compensating for step {child.name!r}; "
                         "try again when it has ended"
@@ -179,6 +177,18 @@ def _first_entry_without(owner: Stage, workflow: Workflow, step: Step) -> int | 
     if has_ended and not 0 < step.entry <= workflow.consumed:
         entries.append(workflow.cancel_entry or workflow.failed_at or workflow.consumed + 1)
     return min(filter(None, entries), default=None)
+
+
+def _is_given_up_by_stop(workflow: Workflow, child: Stage, *, is_named: bool) -> bool:
+    """Return whether an open workflow is being stopped, so that its code would never get this step's new outcome."""
+    assert child.step is not None
+    if child.step.kind == STEP_KIND_SLEEP:
+        return False
+    # Until the cancel entry is written, the workflow waits for a child to compensate. A rerun may help that along, by
+    # naming one of the child's steps, or the child itself if it has stalled.
+    if workflow.cancel_state is CancelState.REQUESTED:
+        return is_named and child.is_ended_by_stop and not (child.workflow and child.workflow.stalls)
+    return workflow.has_cut_off(child.step)
 
 
 def _saw_cancel(stage: Stage) -> bool:
