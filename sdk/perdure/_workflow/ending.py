@@ -23,7 +23,7 @@ from perdure._workflow.steps.unawaited import CallSite, UnawaitedSteps
 from perdure._workflow.steps.unobserved_signals import UnobservedSignals
 
 # A task may catch every cancellation and wait again, so its waits are cancelled only this often.
-_MOST_WAIT_ROUNDS = 1000
+_MOST_WAIT_ROUNDS = 20
 
 
 class Ending:
@@ -179,20 +179,8 @@ class Ending:
 
     def _cancel_waits(self) -> bool:
         """Cancel the waits that stopped tasks have begun in their clean-up, so that the rest of that clean-up runs."""
-        waits = self._open_steps.external_waits()
-        self._wait_rounds += bool(waits)
-        if waits and self._wait_rounds == _MOST_WAIT_ROUNDS + 1:
-            self._state.log.warning(
-                "a task keeps waiting for signals or approvals after it was cancelled, so the workflow ends "
-                "without the rest of that task's clean-up"
-            )
-        if not waits or self._wait_rounds > _MOST_WAIT_ROUNDS:
-            return False
-
-        for each in waits:
-            each.cancel()
-        self._state.loop.run_until_idle()
-        return True
+        self._wait_rounds += 1
+        return self._wait_rounds <= _MOST_WAIT_ROUNDS and self._open_steps.cancel_external_waits()
 
     def _close_generators(self) -> bool:
         """Close unfinished async generators, whose `finally` blocks may still have to release something with a step.
@@ -208,6 +196,12 @@ class Ending:
 
     def _complete(self, main: WorkflowTask) -> None:
         """Settle the outcome, now that every task has stopped. A background task's bug can still fail the workflow."""
+        if count := len(self._state.loop.tasks):
+            self._state.log.warning(
+                "%d of the code's tasks went on waiting after they were cancelled, so the workflow ends without "
+                "the rest of their clean-up",
+                count,
+            )
         unretrieved = [
             each for each in self._unhandled_errors.unretrieved_errors() if not errors.is_step_failure(each)
         ]

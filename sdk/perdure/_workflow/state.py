@@ -1,5 +1,6 @@
 """The state that all the parts of a workflow instance share."""
 
+import sys
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from perdure._definitions.handler import Handler
 from perdure._payloads.codec import Codec, Packed
 from perdure._shared import limits, truncation
 from perdure._shared.errors import Failure, InvalidRequest
+from perdure._workflow import finally_blocks
 from perdure._workflow.event_loop.futures import WorkflowTask
 from perdure._workflow.event_loop.loop import WorkflowLoop
 from perdure._workflow.history import generated_defaults
@@ -136,11 +138,17 @@ class WorkflowState:
     @property
     def values(self) -> Values:
         if self.values_in_use is None:
-            kind = partial(WorkflowValues, on_write=self.loop.note_effect) if self.rules > 1 else Values
+            kind = partial(WorkflowValues, on_write=self._note_write) if self.rules > 1 else Values
             self.values_in_use = kind(
                 self._snapshot or Task(), lambda secret: self.output.secrets.append(secret)
             )
         return self.values_in_use
+
+    def _note_write(self) -> None:
+        """Count a write to the context as a use of the task's signal, unless a `finally` block is only tidying up."""
+        task = self.loop.current_task
+        if task and task.forwarded_step is not None and not finally_blocks.is_in_finally(sys._getframe()):
+            self.loop.note_effect()
 
     @property
     def now(self) -> datetime:

@@ -382,7 +382,7 @@ def test_a_signal_is_used_once_its_task_has_deleted_a_value(timed):
     assert (view.values, list(view.unread_signals)) == ({}, [])
 
 
-@pytest.mark.parametrize(("waits", "released"), [(100, True), (10**9, False)])
+@pytest.mark.parametrize(("waits", "released"), [(10, True), (10**9, False)])
 def test_a_task_that_waits_again_whenever_it_is_cancelled_cleans_up_or_is_reported(
     timed, work, waits, released
 ):
@@ -401,5 +401,42 @@ def test_a_task_that_waits_again_whenever_it_is_cancelled_cleans_up_or_is_report
 
     run = timed.start(main)
     run.result(10)
-    was_reported = any("keeps waiting" in line.message for line in run.logs())
+    was_reported = any("went on waiting" in line.message for line in run.logs())
     assert (work.calls, was_reported) == (["release"] * released, not released)
+
+
+def test_a_task_that_is_abandoned_in_its_clean_up_is_reported(timed):
+    async def stuck():
+        try:
+            await asyncio.sleep(HOUR)
+        finally:
+            await asyncio.Event().wait()
+
+    @timed.app.workflow
+    async def main():
+        asyncio.create_task(stuck())
+        await asyncio.sleep(10)
+
+    run = timed.start(main)
+    run.result(10)
+    assert sum("went on waiting" in line.message for line in run.logs()) == 1
+
+
+def test_a_wait_that_lost_a_race_passes_its_signal_on_although_its_task_tidies_up_a_value(timed):
+    async def listen():
+        workflow.values["is_waiting"] = True
+        try:
+            return await workflow.wait_for_signal("event")
+        finally:
+            workflow.values["is_waiting"] = False
+
+    @timed.app.workflow
+    async def main():
+        listener = asyncio.create_task(listen())
+        await asyncio.sleep(10)
+        listener.cancel()
+        return await workflow.wait_for_signal("event", timeout=60)
+
+    run = timed.start(main)
+    run.signal("event", 7)
+    assert run.result(10) == 7

@@ -14,8 +14,8 @@ import sys
 from dataclasses import dataclass
 
 from perdure._shared.errors import Failure
+from perdure._workflow import finally_blocks
 from perdure._workflow.event_loop.scopes import Scope
-from perdure._workflow.failures import finally_blocks
 from perdure._workflow.state import WorkflowState
 
 _ORIGIN = "_perdure_origin"

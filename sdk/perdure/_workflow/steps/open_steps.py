@@ -209,9 +209,13 @@ class OpenSteps:
         self._loop.run_until_idle()
         self.end_cancelled_awaits()
 
-    def external_waits(self) -> list[StepFuture | Timer]:
-        """Return what the code awaits for each open wait for a signal or an approval."""
-        return [step.awaited for step in self._open.values() if step.kind in EXTERNAL_WAITS]
+    def cancel_external_waits(self) -> bool:
+        """Cancel the open waits for signals and approvals, and return whether there were any."""
+        waits = [step.awaited for step in self._open.values() if step.kind in EXTERNAL_WAITS]
+        for each in waits:
+            each.cancel()
+        self._loop.run_until_idle()
+        return bool(waits)
 
     def end_cancelled_awaits(self) -> None:
         while self._stopping:
