@@ -114,9 +114,9 @@ export class Service {
 }
 
 function serialize<Request>(codec: MessageFns<Request>, request: Request): Uint8Array {
-  refuseLoneSurrogates(request, []);
   let bytes: Uint8Array;
   try {
+    refuseLoneSurrogates(request, []);
     bytes = codec.encode(request).finish();
   } catch (cause) {
     throw new InvalidRequest(`The request can't be sent: ${cause}`, { cause });
@@ -131,7 +131,7 @@ function serialize<Request>(codec: MessageFns<Request>, request: Request): Uint8
 /** UTF-8 would replace each lone surrogate with the same character, so two different keys would name one run. */
 function refuseLoneSurrogates(value: unknown, path: string[]): void {
   if (typeof value === "string" && LONE_SURROGATE.test(value)) {
-    throw new InvalidRequest(`${path.join(".")} has a lone surrogate, so it is not valid text.`);
+    throw new TypeError(`${path.join(".")} has a lone surrogate, so it is not valid text.`);
   }
   if (typeof value !== "object" || value === null || ArrayBuffer.isView(value)) return;
 
