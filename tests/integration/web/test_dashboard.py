@@ -5,10 +5,11 @@ import json
 import re
 import uuid
 from datetime import timedelta
+from uuid import uuid4
 
 import pytest
 
-from perdure import Pipeline, Policy, Retry, Stage, workflow
+from perdure import InvalidRequest, Pipeline, Policy, Retry, Stage, workflow
 from tests.support.cluster import stage_when
 from tests.support.web import get, post
 
@@ -282,3 +283,17 @@ def test_a_large_context_or_signal_leaves_the_page_small_and_can_be_read_whole(c
     assert len(page.html) < 200_000
     assert json.loads(get(cluster.server, page.link(">Open all of it")).html) == deep
     assert json.loads(get(cluster.server, page.link(">Open its payload")).html) == "x" * 2000
+
+
+def test_a_call_that_was_refused_is_not_shown_as_taken(cluster):
+    @cluster.app.workflow(name=f"plans-{uuid4().hex}")
+    async def plans():
+        while True:
+            (await workflow.receive({"plan": int})).reply()
+
+    run = cluster.start(plans)
+    run.call("plan", 1)
+    with pytest.raises(InvalidRequest):
+        run.call("plan", "gold")
+
+    assert re.findall(r"plan call (\w+)", get(cluster.server, f"/runs/{run.id}").text) == ["refused", "taken"]

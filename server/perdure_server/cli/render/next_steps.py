@@ -81,7 +81,9 @@ def _suggestions(action: wire.SuggestedAction, outline: Outline, commands: Comma
         case wire.ACTION_KIND_APPROVE | wire.ACTION_KIND_REJECT:
             yield _decision(action, outline, commands)
         case wire.ACTION_KIND_SEND_SIGNAL:
-            yield Suggestion(on_run("signal", action.signal), "send it, with any JSON payload after")
+            yield Suggestion(
+                on_run("signal", action.signal), "send it; add its JSON payload, if it takes one"
+            )
         case wire.ACTION_KIND_READ_LOGS if stage:
             yield Suggestion(on_run("logs", flags=f"--stage={shlex.quote(stage)}"), "see why it fails")
         case wire.ACTION_KIND_READ_LOGS:

@@ -8,7 +8,7 @@ from perdure._shared import limits
 from perdure._shared.errors import NotFound
 from perdure.v1 import run_pb2
 from perdure_server.core.model.run import Run
-from perdure_server.core.model.unread_signals import Signal
+from perdure_server.core.model.unread_signals import CallState, Signal
 from perdure_server.core.payloads import Payload
 from perdure_server.masking.masker import Masker
 from perdure_server.store import bulk, tables
@@ -22,7 +22,8 @@ _LISTED_OF_EACH = 20
 
 class ListedSignal(NamedTuple):
     number: int
-    is_unread: bool
+    # What has become of the signal, such as "unread" or "taken".
+    state: str
     signal: run_pb2.SignalView
 
 
@@ -44,7 +45,15 @@ def listed(reader: ViewReader, run: Run, masker: Masker) -> list[ListedSignal]:
         Signal(*row[1:]) for row in rows
     ]
     views = _views(reader, run, found, masker)
-    return [ListedSignal(each.number, each.unread, view) for each, view in zip(found, views, strict=True)]
+    return [ListedSignal(each.number, _state_of(each), view) for each, view in zip(found, views, strict=True)]
+
+
+def _state_of(signal: Signal) -> str:
+    if signal.call in (CallState.REFUSED, CallState.INVALID):
+        return "refused"
+    if signal.refusal:
+        return "set aside"
+    return "unread" if signal.unread else "taken"
 
 
 def payload(reader: ViewReader, address: tuple[str, int]) -> str:
